@@ -1,0 +1,204 @@
+use std::pin::Pin;
+
+use crate::{
+    BackendStats, Blob, Quota, Record, RecordId, Result, Span, TableBackend, TenantName, Timestamp,
+    Usage, Version,
+};
+
+/// A future that owns all it needs.
+pub type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// A backend's answer. The work was submitted by the call: dropping this cancels nothing.
+pub type Reply<T> = BoxFuture<Result<T>>;
+
+/// An answer that is known already.
+pub fn ready<T: Send + 'static>(result: Result<T>) -> Reply<T> {
+    Box::pin(std::future::ready(result))
+}
+
+/// Stores records and compares them. It knows none of the [rules](crate::rules).
+///
+/// No answer reveals a write that is not durable, and swaps on one key take effect in the order
+/// of their calls.
+pub trait Backend: Send + Sync + 'static {
+    /// Reads a key.
+    fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen>;
+
+    /// Writes a key if it is as expected, and otherwise reads it.
+    fn swap(&self, swap: Swap, caller: Caller) -> Reply<Swapped>;
+
+    /// Reads the next page. A record that does not change during a scan appears at least once.
+    fn scan(&self, scan: Scan) -> Reply<Page>;
+
+    /// Resolves when the held record may have changed, or its lease may be over.
+    fn changed(&self, held: &Record) -> BoxFuture<()>;
+
+    /// Frees expired records and counts them.
+    fn sweep(&self) -> Reply<u64>;
+
+    /// What a tenant counts against its quota.
+    fn usage(&self, tenant: &TenantName) -> Reply<Usage>;
+
+    /// A snapshot of the backend's state.
+    fn stats(&self) -> Reply<BackendStats>;
+
+    /// Succeeds if the backend would take a new claim.
+    fn health(&self) -> Reply<()>;
+
+    /// Finishes what was submitted and lets go of files or connections.
+    fn close(&self) -> Reply<()>;
+
+    /// The lease that live owners must keep renewing, where nothing else shows that they died.
+    fn liveness_lease(&self) -> Option<Span> {
+        None
+    }
+
+    /// The callers' own tables, if this backend has them.
+    fn tables(&self) -> Option<&dyn TableBackend> {
+        None
+    }
+}
+
+/// Whether a call may block the thread that makes it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// A plain thread, which may read the disk and sync for itself.
+    Blocking,
+    /// An executor's thread or a destructor, which must not wait.
+    Async,
+}
+
+/// A conditional write.
+#[derive(Clone, Debug)]
+pub struct Swap {
+    /// The condition.
+    pub expect: Expect,
+    /// The write.
+    pub write: Write,
+    /// The tenant's quota, which binds only [`Expect::Vacant`]: admitted work may always finish.
+    pub quota: Quota,
+}
+
+impl Swap {
+    /// A swap that no tenant quota binds.
+    pub fn new(expect: Expect, write: Write) -> Self {
+        Self { expect, write, quota: Quota::default() }
+    }
+}
+
+/// What must be stored for a swap to apply. An expired record counts as none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expect {
+    /// No record.
+    Vacant,
+    /// Exactly this version.
+    Version(Version),
+    /// An open claim with this version's token and an earlier step, whose lease is not over.
+    Held(Version),
+}
+
+impl Expect {
+    /// The comparison that every backend makes, on its own clock.
+    pub fn is_met(self, live: Option<&Record>, now: Timestamp) -> bool {
+        match (self, live) {
+            (Self::Vacant, live) => live.is_none(),
+            (_, None) => false,
+            (Self::Version(version), Some(record)) => record.version == version,
+            (Self::Held(next), Some(record)) => {
+                record.version.token == next.token
+                    && record.version.step < next.step
+                    && record.is_held(now)
+            }
+        }
+    }
+}
+
+/// The effect of a swap.
+#[derive(Clone, Debug)]
+pub enum Write {
+    /// Store the record, with `written_at` set to the backend's time.
+    Put(Record),
+    /// Store the record with the times it has.
+    Restore(Record),
+    /// Forget the key.
+    Remove(RecordId),
+}
+
+impl Write {
+    /// The key that is written.
+    pub fn id(&self) -> &RecordId {
+        match self {
+            Self::Put(record) | Self::Restore(record) => &record.id,
+            Self::Remove(id) => id,
+        }
+    }
+
+    /// The record that is written, if any.
+    pub fn record(&self) -> Option<&Record> {
+        match self {
+            Self::Put(record) | Self::Restore(record) => Some(record),
+            Self::Remove(_) => None,
+        }
+    }
+}
+
+/// What became of a swap.
+#[derive(Clone, Debug)]
+pub enum Swapped {
+    /// It was written at this time, and is durable.
+    Applied(Timestamp),
+    /// The condition did not hold; this is what is stored.
+    Refused(Seen),
+}
+
+/// A key as a backend saw it.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    /// The record, unless there is none or it has expired.
+    pub record: Option<Record>,
+    /// The backend's time.
+    pub now: Timestamp,
+}
+
+/// Where a scan goes on. Only the backend that made it can read it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cursor(pub Blob);
+
+/// Asks for a page of records.
+#[derive(Clone, Debug, Default)]
+pub struct Scan {
+    /// Only this tenant's.
+    pub tenant: Option<TenantName>,
+    /// Only open and abandoned ones.
+    pub unfinished_only: bool,
+    /// From the previous page.
+    pub after: Option<Cursor>,
+}
+
+impl Scan {
+    /// About how many records a page holds.
+    pub const PAGE_RECORDS: usize = 1000;
+    /// About how many bytes a page holds, if it reaches that first.
+    pub const PAGE_BYTES: u64 = 8 << 20;
+
+    /// Whether the record belongs in the page.
+    pub fn selects(&self, record: &Record, now: Timestamp) -> bool {
+        now < record.expires_at()
+            && self
+                .tenant
+                .as_ref()
+                .is_none_or(|tenant| tenant.prefix() == record.id.tenant_prefix())
+            && (!self.unfinished_only || record.unfinished().is_some())
+    }
+}
+
+/// A page of a scan. It may be empty while more follow.
+#[derive(Clone, Debug)]
+pub struct Page {
+    /// The records, in no promised order.
+    pub records: Vec<Record>,
+    /// The backend's time.
+    pub now: Timestamp,
+    /// Where to go on, unless this was the last page.
+    pub next: Option<Cursor>,
+}

@@ -1,0 +1,61 @@
+//! The one place that knows bincode. It encodes onceward's own structures, never callers' values.
+//!
+//! docs/format.md spells the encoding out and golden tests pin it, so the crate can be replaced
+//! without a change of format.
+
+use bincode::config::{self, Config};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Above the largest result plus the largest transaction.
+const DECODE_BYTES_MAX: usize = 256 << 20;
+
+const fn settings() -> impl Config {
+    config::standard()
+        .with_little_endian()
+        .with_variable_int_encoding()
+        .with_limit::<DECODE_BYTES_MAX>()
+}
+
+struct Append<'a>(&'a mut Vec<u8>);
+
+impl bincode::enc::write::Writer for Append<'_> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> Result<(), bincode::error::EncodeError> {
+        self.0.extend_from_slice(bytes);
+        Ok(())
+    }
+}
+
+/// Appends the encoding of `value` to `out`.
+pub fn encode_into(value: &impl Serialize, out: &mut Vec<u8>) {
+    bincode::serde::encode_into_writer(value, Append(out), settings())
+        .expect("plain structures always encode into memory");
+}
+
+/// The encoding of `value`.
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut out = Vec::new();
+    encode_into(value, &mut out);
+    out
+}
+
+/// Decodes the value at the front of `bytes` and moves past it.
+pub fn decode_next<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T> {
+    let (value, length) =
+        bincode::serde::borrow_decode_from_slice(bytes, settings()).map_err(|error| {
+            Error::new(ErrorKind::Damaged, format!("stored bytes do not decode: {error}"))
+        })?;
+    *bytes = &bytes[length..];
+    Ok(value)
+}
+
+/// Decodes a value that takes up all of `bytes`.
+pub fn decode<'a, T: Deserialize<'a>>(mut bytes: &'a [u8]) -> Result<T> {
+    let value = decode_next(&mut bytes)?;
+    if !bytes.is_empty() {
+        return Err(Error::new(ErrorKind::Damaged, "stored bytes go on after their end"));
+    }
+    Ok(value)
+}

@@ -1,0 +1,35 @@
+//! The vocabulary, the state machine and the [`Backend`] trait of onceward. No I/O.
+//!
+//! **Internal.** Anything here may change in any release: depend on `onceward` instead.
+
+mod backend;
+mod blob;
+mod clock;
+pub mod codec;
+mod error;
+mod fingerprint;
+mod id;
+pub mod json;
+mod quota;
+mod record;
+pub mod rules;
+mod stats;
+mod tables;
+mod time;
+mod version;
+
+pub use backend::{
+    Backend, BoxFuture, Caller, Cursor, Expect, Page, Reply, Scan, Seen, Swap, Swapped, Write,
+    ready,
+};
+pub use blob::Blob;
+pub use clock::{Clock, ManualClock, SystemClock};
+pub use error::{Error, ErrorKind, Result, Uncertain};
+pub use fingerprint::{Fingerprint, FingerprintBuilder, StoredFingerprint};
+pub use id::{RecordId, TenantName};
+pub use quota::{Quota, Usage};
+pub use record::{Record, State, Unfinished};
+pub use stats::{BackendStats, EngineStats};
+pub use tables::{Access, Ending, Job, KeyBounds, Row, TableBackend, Transaction};
+pub use time::{Span, Timestamp};
+pub use version::{Token, TokenMint, Version, random_u64};

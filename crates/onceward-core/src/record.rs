@@ -1,0 +1,136 @@
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::{Blob, RecordId, Span, StoredFingerprint, Timestamp, Token, Usage, Version};
+
+/// Everything stored about one key. The order of fields and variants is the stored format.
+///
+/// Deadlines are relative to `written_at`, which the backend stamps with its own clock. So a
+/// record can be built without asking a server for the time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    /// The tenant and the key.
+    pub id: RecordId,
+    /// Names this write.
+    pub version: Version,
+    /// The request that the key belongs to.
+    pub fingerprint: StoredFingerprint,
+    /// How many owners the key has had.
+    pub attempt: u32,
+    /// When the key was first claimed. `None` means `written_at`.
+    pub created_at: Option<Timestamp>,
+    /// When this version was written.
+    pub written_at: Timestamp,
+    /// How long the record is kept once nobody holds it.
+    pub keep: Span,
+    /// Where the work stands.
+    pub state: State,
+}
+
+/// Where the work for a key stands.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum State {
+    /// An owner is at work, unless its lease is over.
+    Open {
+        /// What the next owner would inherit.
+        work: Unfinished,
+        /// When this owner took the key. `None` means `written_at`.
+        claimed_at: Option<Timestamp>,
+        /// How long after `written_at` the owner counts as vanished.
+        lease: Option<Span>,
+    },
+    /// The owner vanished, and the work may or may not have happened.
+    Abandoned(Unfinished),
+    /// The work succeeded with this result.
+    Completed(Blob),
+    /// The work was refused for good with this result.
+    Failed(Blob),
+}
+
+/// What passes from one attempt to the next.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unfinished {
+    /// The first attempt's token, from which the downstream key is derived.
+    pub origin: Token,
+    /// The last recovery point.
+    pub progress: Option<Blob>,
+}
+
+impl Record {
+    /// When the key was first claimed.
+    pub fn created(&self) -> Timestamp {
+        self.created_at.unwrap_or(self.written_at)
+    }
+
+    /// For an open claim, when its owner took it.
+    pub fn claimed(&self) -> Option<Timestamp> {
+        match self.state {
+            State::Open { claimed_at, .. } => Some(claimed_at.unwrap_or(self.written_at)),
+            _ => None,
+        }
+    }
+
+    /// Whether the state is `Open`, whatever its lease says.
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Open { .. })
+    }
+
+    /// When the owner's hold ends or ended.
+    pub fn held_until(&self) -> Timestamp {
+        match self.state {
+            State::Open { lease: None, .. } => Timestamp::NEVER,
+            State::Open { lease: Some(lease), .. } => self.written_at + lease,
+            _ => self.written_at,
+        }
+    }
+
+    /// Whether an owner holds the key at `now`.
+    pub fn is_held(&self, now: Timestamp) -> bool {
+        self.is_open() && now < self.held_until()
+    }
+
+    /// From when on the key is new again.
+    pub fn expires_at(&self) -> Timestamp {
+        self.held_until() + self.keep
+    }
+
+    /// What the next attempt inherits, unless the work is finished.
+    pub fn unfinished(&self) -> Option<&Unfinished> {
+        match &self.state {
+            State::Open { work, .. } | State::Abandoned(work) => Some(work),
+            State::Completed(_) | State::Failed(_) => None,
+        }
+    }
+
+    /// The last recovery point of unfinished work.
+    pub fn progress(&self) -> Option<&[u8]> {
+        self.unfinished()?.progress.as_deref()
+    }
+
+    /// A version 8 UUID that is the same for every attempt at this work, and for no other work.
+    pub fn downstream_key(&self) -> Option<String> {
+        let digest = Sha256::new_with_prefix(self.unfinished()?.origin.0)
+            .chain_update(self.id.as_bytes())
+            .finalize();
+        let bits = u128::from_be_bytes(*digest.first_chunk()?) & !(0xf << 76 | 0b11 << 62)
+            | 8 << 76
+            | 0b10 << 62;
+        let hex = format!("{bits:032x}");
+        Some([&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
+    }
+
+    /// The result of finished work.
+    pub fn result(&self) -> Option<&[u8]> {
+        match &self.state {
+            State::Completed(result) | State::Failed(result) => Some(result),
+            State::Open { .. } | State::Abandoned(_) => None,
+        }
+    }
+
+    /// What the record counts against quotas.
+    pub fn usage(&self) -> Usage {
+        let payload = self.result().or(self.progress()).unwrap_or_default();
+        let bytes = (self.id.key().len() + payload.len()) as u64;
+        Usage { keys: 1, bytes, open_claims: self.is_open().into() }
+    }
+}

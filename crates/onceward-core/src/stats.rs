@@ -1,0 +1,35 @@
+use std::time::Duration;
+
+use crate::Usage;
+
+/// A backend's state at one moment.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BackendStats {
+    /// What all tenants hold.
+    pub usage: Usage,
+    /// The age of the oldest open claim.
+    pub oldest_open_claim: Option<Duration>,
+    /// Present for the embedded engine.
+    pub engine: Option<EngineStats>,
+}
+
+/// What only the embedded engine can tell. Totals count from the opening of the store.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EngineStats {
+    /// Disk blocks that the store's files take, in bytes.
+    pub disk_bytes: u64,
+    /// Journal groups written.
+    pub groups: u64,
+    /// Writes in those groups.
+    pub writes: u64,
+    /// Journal syncs.
+    pub syncs: u64,
+    /// Time spent in them.
+    pub sync_time: Duration,
+    /// Checkpoints committed.
+    pub checkpoints: u64,
+    /// Journal bytes that wait for a checkpoint.
+    pub checkpoint_lag_bytes: u64,
+    /// How long the oldest expired block has waited for a sweep.
+    pub sweep_lag: Duration,
+}

@@ -1,0 +1,198 @@
+//! The engine as a [`Backend`]: which calls run on the caller's thread, and which in a lane.
+
+use futures_channel::oneshot;
+use futures_lite::future::or;
+use onceward_core::{
+    Backend, BackendStats, BoxFuture, Caller, EngineStats, Page, Record, RecordId, Reply, Result,
+    Scan, Seen, Swap, Swapped, TableBackend, TenantName, Timestamp, Uncertain, Usage, ready,
+};
+
+use crate::engine::{Core, Engine};
+use crate::fault::worker_panicked;
+use crate::lookup::Located;
+use crate::shard::{KeyHash, Shard};
+use crate::swap::{Pending, RowWrites};
+use crate::sync::MutexGuard;
+use crate::workers::Lane;
+
+impl Engine {
+    /// Runs `work` in a lane.
+    pub(crate) fn offload<T: Send + 'static>(
+        &self,
+        lane: Lane,
+        work: impl FnOnce(&Core) -> Result<T> + Send + 'static,
+    ) -> Reply<T> {
+        let (core, (sender, receiver)) = (self.0.clone(), oneshot::channel());
+        let sent = self.0.lanes.send(lane, Box::new(move || drop(sender.send(work(&core)))));
+        Box::pin(async move {
+            sent?;
+            receiver.await.map_err(|_| worker_panicked().uncertain())?
+        })
+    }
+
+    /// Runs a call on a key in its lane. The key's later calls queue behind it.
+    fn defer<T: Send + 'static>(
+        &self,
+        mut shard: MutexGuard<'_, Shard>,
+        hash: KeyHash,
+        call: impl FnOnce(&Core) -> Result<Pending<T>> + Send + 'static,
+    ) -> Reply<T> {
+        let (core, (sender, receiver)) = (self.0.clone(), oneshot::channel());
+        let job = move || {
+            let pending = call(&core);
+            let mut shard = core.shards.lock(hash);
+            if let Some(index) = shard.deferred.iter().position(|&deferred| deferred == hash) {
+                shard.deferred.swap_remove(index);
+            }
+            drop(shard);
+            core.journal.submit(Caller::Async);
+            drop(sender.send(core.settle(pending)));
+        };
+        if let Err(error) = self.0.lanes.send(Lane::Key(hash), Box::new(job)) {
+            return ready(Err(error));
+        }
+        shard.deferred.push(hash);
+        Box::pin(async { receiver.await.map_err(|_| worker_panicked().uncertain())?.await })
+    }
+
+    pub(crate) fn answer<T: Send + 'static>(
+        &self,
+        pending: Result<Pending<T>>,
+        caller: Caller,
+    ) -> Reply<T> {
+        if pending.as_ref().is_ok_and(|pending| pending.wrote) {
+            self.0.journal.submit(caller);
+        }
+        Box::pin(self.0.settle(pending))
+    }
+}
+
+impl Core {
+    fn read<'a>(
+        &'a self,
+        shard: MutexGuard<'a, Shard>,
+        hash: KeyHash,
+        id: &RecordId,
+    ) -> Result<Pending<Seen>> {
+        Ok(Pending::read(self.locate(shard, hash, id)?.seen(id, self.now())))
+    }
+
+    fn stats(&self) -> Result<BackendStats> {
+        let (now, storage) = (self.now(), self.archive.storage());
+        let oldest_in = |shard: MutexGuard<'_, Shard>| {
+            let records = shard.hot_changes().filter_map(|change| change.entry.record());
+            records.filter(|record| record.is_held(now)).filter_map(Record::claimed).min()
+        };
+        let oldest_open_claim =
+            self.shards.each().filter_map(oldest_in).min().map(|at| now.since(at).into());
+        let first_expired = self.catalog.read().first_expired(now);
+        let engine = EngineStats {
+            disk_bytes: self.journal.allocated()?
+                + storage.allocated()?
+                + storage.reserve.allocated()?,
+            sweep_lag: first_expired
+                .map(|(key, _)| now.since(key.expires_at).into())
+                .unwrap_or_default(),
+            ..self.journal.stats()
+        };
+        Ok(BackendStats {
+            usage: self.ledger.lock().total,
+            oldest_open_claim,
+            engine: Some(engine),
+        })
+    }
+}
+
+impl Backend for Engine {
+    fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen> {
+        let core = &*self.0;
+        if let Err(error) = core.journal.check() {
+            return ready(Err(error));
+        }
+        let hash = core.shards.hash(id.as_bytes());
+        let shard = core.shards.lock(hash);
+        if !shard.deferred.contains(&hash)
+            && (caller == Caller::Blocking || Core::is_in_memory(&shard, hash, id))
+        {
+            return self.answer(core.read(shard, hash, id), caller);
+        }
+        let id = id.clone();
+        self.defer(shard, hash, move |core| core.read(core.shards.lock(hash), hash, &id))
+    }
+
+    fn swap(&self, swap: Swap, caller: Caller) -> Reply<Swapped> {
+        let (core, no_rows) = (&*self.0, RowWrites::default());
+        if let Err(error) = core.journal.check() {
+            return ready(Err(error));
+        }
+        let hash = core.shards.hash(swap.write.id().as_bytes());
+        let mut shard = core.shards.lock(hash);
+        if !shard.deferred.contains(&hash) {
+            if Core::is_in_memory(&shard, hash, swap.write.id()) {
+                match core.try_swap(Located { shard, hash, archived: None }, &swap, &no_rows) {
+                    Ok(Ok(pending)) => return self.answer(Ok(pending), caller),
+                    Err(error) => return ready(Err(error)),
+                    Ok(Err(_journal_full)) => shard = core.shards.lock(hash),
+                }
+            }
+            if caller == Caller::Blocking {
+                drop(shard);
+                return self.answer(core.swap_waiting(hash, &swap, &no_rows), caller);
+            }
+        }
+        self.defer(shard, hash, move |core| core.swap_waiting(hash, &swap, &no_rows))
+    }
+
+    fn scan(&self, scan: Scan) -> Reply<Page> {
+        self.offload(Lane::Chores, move |core| {
+            core.scan(&scan).map_err(|error| core.archive_failed(error))
+        })
+    }
+
+    fn changed(&self, held: &Record) -> BoxFuture<()> {
+        let core = &self.0;
+        let stopped = core.journal.listen_for_stop();
+        let hash = core.shards.hash(held.id.as_bytes());
+        let mut shard = core.shards.lock(hash);
+        let unchanged = shard.hot_mut(hash, &held.id).filter(|hot| {
+            core.journal.check().is_ok()
+                && hot.change.entry.record().is_some_and(|record| record.version == held.version)
+        });
+        let Some(hot) = unchanged else { return Box::pin(async {}) };
+        let changed = or(hot.watchers.get_or_insert_default().listen(), stopped);
+        drop(shard);
+        match held.held_until() {
+            Timestamp::NEVER => Box::pin(changed),
+            lease_end => {
+                Box::pin(or(changed, core.clock.source.sleep(lease_end.since(core.now()))))
+            }
+        }
+    }
+
+    fn sweep(&self) -> Reply<u64> {
+        self.offload(Lane::Chores, Core::sweep_all)
+    }
+
+    fn usage(&self, tenant: &TenantName) -> Reply<Usage> {
+        ready(self.0.journal.check().map(|()| self.0.ledger.lock().usage(tenant.prefix())))
+    }
+
+    fn stats(&self) -> Reply<BackendStats> {
+        ready(self.0.stats())
+    }
+
+    fn health(&self) -> Reply<()> {
+        let core = &self.0;
+        let has_space = core.journal.check().and_then(|()| core.archive.storage().reserve.admit());
+        let usage = Usage { open_claims: 0, ..core.ledger.lock().total };
+        ready(has_space.and_then(|()| core.config.cap.admit(usage, || "the store".into())))
+    }
+
+    fn close(&self) -> Reply<()> {
+        self.offload(Lane::Chores, Core::close)
+    }
+
+    fn tables(&self) -> Option<&dyn TableBackend> {
+        Some(self)
+    }
+}

@@ -1,0 +1,120 @@
+//! All file access, behind two small traits, so that a simulated disk can stand in.
+
+mod memory;
+mod os;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use memory::MemoryDirectory;
+use onceward_core::Result;
+pub use os::OsDirectory;
+
+use crate::fault::io_error;
+
+/// The unit that a disk may lose or garble at a power cut.
+pub const SECTOR_BYTES: u64 = 4096;
+
+/// Holds a directory's lock until it is dropped.
+pub type Lock = Box<dyn Send + Sync>;
+
+/// The directory of one store.
+pub trait Directory: Send + Sync + 'static {
+    /// The path to show in errors.
+    fn path(&self) -> &Path;
+    /// Creates it, for its owner alone, unless it exists.
+    fn create(&self) -> io::Result<()>;
+    /// Takes its lock, or fails with `WouldBlock`.
+    fn try_lock(&self) -> io::Result<Lock>;
+    /// The process that holds the lock, if the system tells.
+    fn holder(&self) -> Option<u32> {
+        None
+    }
+    /// The names in it.
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// Opens a file, which it creates if there is none.
+    fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
+    /// Renames a file.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Makes the directory and its names durable.
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// An open file.
+pub trait File: Send + Sync + 'static {
+    /// Its length.
+    fn size(&self) -> io::Result<u64>;
+    /// The bytes of disk that it takes, which holes do not.
+    fn allocated(&self) -> io::Result<u64>;
+    /// Cuts it, or extends it with a hole.
+    fn resize(&self, size: u64) -> io::Result<()>;
+    /// Extends it by real disk blocks.
+    fn allocate(&self, offset: u64, length: u64) -> io::Result<()> {
+        self.write_at(&vec![0; length as usize], offset)
+    }
+    /// Fills `out`, or fails with `UnexpectedEof`.
+    fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Writes all of `bytes`.
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
+    /// Makes its contents and length durable.
+    fn sync(&self) -> io::Result<()>;
+    /// Has the next read of its first two sectors come from the disk. After a failed sync, the
+    /// page cache may show bytes that the disk never took.
+    fn forget_cached_head(&self) {}
+}
+
+/// A file whose errors name it.
+#[derive(Clone)]
+pub(crate) struct NamedFile {
+    file: Arc<dyn File>,
+    path: PathBuf,
+}
+
+impl NamedFile {
+    pub(crate) fn open(directory: &dyn Directory, name: &str) -> Result<Self> {
+        let path = directory.path().join(name);
+        let file = directory.open(name).map_err(|error| io_error("open", &path, &error))?;
+        Ok(Self { file, path })
+    }
+
+    fn named<T>(&self, action: &str, result: io::Result<T>) -> Result<T> {
+        result.map_err(|error| io_error(action, &self.path, &error))
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub(crate) fn size(&self) -> Result<u64> {
+        self.named("measure", self.file.size())
+    }
+
+    pub(crate) fn allocated(&self) -> Result<u64> {
+        self.named("measure", self.file.allocated())
+    }
+
+    pub(crate) fn resize(&self, size: u64) -> Result<()> {
+        self.named("resize", self.file.resize(size))
+    }
+
+    pub(crate) fn allocate(&self, offset: u64, length: u64) -> Result<()> {
+        self.named("extend", self.file.allocate(offset, length))
+    }
+
+    pub(crate) fn read_at(&self, out: &mut [u8], offset: u64) -> Result<()> {
+        self.named("read", self.file.read_at(out, offset))
+    }
+
+    pub(crate) fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.named("write", self.file.write_at(bytes, offset))
+    }
+
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.named("sync", self.file.sync())
+    }
+
+    pub(crate) fn forget_cached_head(&self) {
+        self.file.forget_cached_head();
+    }
+}

@@ -1,0 +1,185 @@
+//! A slice of the key space: its hot records and its index of the archive, under one lock.
+//!
+//! A key is in at most one of the two. Whatever makes it hot takes it out of the index.
+
+use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
+use event_listener::Event;
+use hashbrown::HashTable;
+use onceward_core::RecordId;
+use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
+
+use crate::catalog::BlockHandle;
+use crate::change::Change;
+use crate::config::Config;
+use crate::journal::Ticket;
+use crate::sync::{Mutex, MutexGuard};
+
+/// The secret key of the hash, so that clients cannot choose keys that collide.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct HashSeed(pub(crate) u64, pub(crate) u64);
+
+/// SipHash-1-3 of a record id. The high half picks the shard; the index keeps the low half.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct KeyHash(u64);
+
+impl KeyHash {
+    pub(crate) fn to_bytes(self) -> [u8; 8] {
+        self.0.to_le_bytes()
+    }
+
+    pub(crate) fn from_bytes(bytes: [u8; 8]) -> Self {
+        Self(u64::from_le_bytes(bytes))
+    }
+
+    pub(crate) fn for_table(self) -> u64 {
+        spread(self.tag())
+    }
+
+    pub(crate) fn pick(self, count: usize) -> usize {
+        (((self.0 >> 32) * count as u64) >> 32) as usize
+    }
+
+    fn tag(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+/// hashbrown reads both ends of a 64-bit hash.
+fn spread(tag: u32) -> u64 {
+    u64::from(tag) << 32 | u64::from(tag)
+}
+
+pub(crate) struct Shards {
+    hasher: SipHasher13,
+    mask: u64,
+    shards: Box<[CachePadded<Mutex<Shard>>]>,
+}
+
+impl Shards {
+    /// Sized for `records`, so that loading the index need not grow it.
+    pub(crate) fn new(seed: HashSeed, config: &Config, records: u64) -> Self {
+        let each = (records / config.shards as u64) as usize;
+        let shard = |_| {
+            CachePadded::new(Mutex::new(Shard {
+                index: HashTable::with_capacity(each),
+                ..Shard::default()
+            }))
+        };
+        let hasher = SipHasher13::new_with_keys(seed.0, seed.1);
+        Self { hasher, mask: config.hash_mask, shards: (0..config.shards).map(shard).collect() }
+    }
+
+    pub(crate) fn hash(&self, id: &[u8]) -> KeyHash {
+        KeyHash(self.hasher.hash(id) & self.mask)
+    }
+
+    pub(crate) fn lock(&self, hash: KeyHash) -> MutexGuard<'_, Shard> {
+        self.shards[hash.pick(self.shards.len())].lock()
+    }
+
+    pub(crate) fn get_mut(&mut self, hash: KeyHash) -> &mut Shard {
+        self.shards[hash.pick(self.shards.len())].get_mut()
+    }
+
+    pub(crate) fn each(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
+        self.shards.iter().map(|shard| shard.lock())
+    }
+
+    /// Whether the index would take one for the other.
+    pub(crate) fn collide(&self, a: KeyHash, b: KeyHash) -> bool {
+        a.tag() == b.tag() && a.pick(self.shards.len()) == b.pick(self.shards.len())
+    }
+}
+
+/// A key's newest change, until it is archived. An open claim stays for as long as it is open.
+pub(crate) struct Hot {
+    pub(crate) change: Arc<Change>,
+    pub(crate) ticket: Ticket,
+    /// Duplicates that wait for this record to change.
+    pub(crate) watchers: Option<Event>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct IndexEntry {
+    tag: u32,
+    block: BlockHandle,
+}
+
+const _: () = assert!(size_of::<IndexEntry>() == 8);
+
+#[derive(Default)]
+pub(crate) struct Shard {
+    hot: HashTable<Hot>,
+    index: HashTable<IndexEntry>,
+    /// Keys with a call waiting in a lane. Their later calls must queue behind it.
+    pub(crate) deferred: Vec<KeyHash>,
+}
+
+impl Shard {
+    pub(crate) fn hot(&self, hash: KeyHash, id: &RecordId) -> Option<&Hot> {
+        self.hot.find(hash.for_table(), |hot| hot.change.entry.id() == Some(id))
+    }
+
+    pub(crate) fn hot_mut(&mut self, hash: KeyHash, id: &RecordId) -> Option<&mut Hot> {
+        self.hot.find_mut(hash.for_table(), |hot| hot.change.entry.id() == Some(id))
+    }
+
+    pub(crate) fn hot_changes(&self) -> impl Iterator<Item = &Change> {
+        self.hot.iter().map(|hot| &*hot.change)
+    }
+
+    /// Makes `change` its key's newest, and returns the one before.
+    pub(crate) fn put_hot(&mut self, change: Arc<Change>, ticket: Ticket) -> Option<Hot> {
+        let hash = change.hash.for_table();
+        let new = Hot { change, ticket, watchers: None };
+        match self.hot.find_mut(hash, |hot| hot.change.entry.id() == new.change.entry.id()) {
+            Some(hot) => Some(std::mem::replace(hot, new)),
+            None => {
+                self.hot.insert_unique(hash, new, |hot| hot.change.hash.for_table());
+                None
+            }
+        }
+    }
+
+    /// Drops `change` from the hot table, unless a newer one has taken its place.
+    pub(crate) fn evict(&mut self, change: &Arc<Change>) -> bool {
+        let found =
+            self.hot.find_entry(change.hash.for_table(), |hot| Arc::ptr_eq(&hot.change, change));
+        found.map(|entry| entry.remove()).is_ok()
+    }
+
+    /// The blocks that may hold a key with this hash.
+    pub(crate) fn candidates(&self, hash: KeyHash) -> impl Iterator<Item = BlockHandle> {
+        let entries = self.index.iter_hash(hash.for_table());
+        entries.filter(move |entry| entry.tag == hash.tag()).map(|entry| entry.block)
+    }
+
+    pub(crate) fn index(&mut self, hash: KeyHash, block: BlockHandle) {
+        let entry = IndexEntry { tag: hash.tag(), block };
+        // Removals leave tombstones, and hashbrown answers them by doubling a table that is over
+        // half full. A rebuild at the same size keeps memory level under steady expiry.
+        if self.index.len() == self.index.capacity() {
+            self.rebuild_index(self.index.len() + self.index.len() / 16 + 1);
+        }
+        self.index.insert_unique(hash.for_table(), entry, |entry| spread(entry.tag));
+    }
+
+    pub(crate) fn unindex(&mut self, hash: KeyHash, block: BlockHandle) {
+        let wanted = IndexEntry { tag: hash.tag(), block };
+        if let Ok(entry) = self.index.find_entry(hash.for_table(), |entry| *entry == wanted) {
+            entry.remove();
+        }
+        if self.index.capacity() > 64.max(self.index.len() * 4) {
+            self.rebuild_index(self.index.len() * 2);
+        }
+    }
+
+    fn rebuild_index(&mut self, capacity: usize) {
+        for entry in std::mem::replace(&mut self.index, HashTable::with_capacity(capacity)) {
+            self.index.insert_unique(spread(entry.tag), entry, |entry| spread(entry.tag));
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! A transaction reads through three layers: its own writes, the overlay, the archive.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::BTreeMap;
+use std::ops::{Bound, ControlFlow};
+
+use onceward_core::{Blob, Error, ErrorKind, KeyBounds, Result, Row, TenantName, Transaction};
+
+use super::key;
+use crate::change::RowWrite;
+use crate::engine::Core;
+use crate::journal::Ticket;
+use crate::swap::RowWrites;
+
+const KEY_BYTES_MAX: usize = 1024;
+/// Bounds the memory of one `clear_some`.
+const CLEAR_ROWS: usize = 64;
+
+struct Written {
+    value: Option<Blob>,
+    /// The length of the committed value that it replaces.
+    replaces: Option<usize>,
+}
+
+pub(super) struct Open<'a> {
+    core: &'a Core,
+    tenant: &'a TenantName,
+    written: BTreeMap<Blob, Written>,
+    written_bytes: usize,
+    /// The newest write that it has seen.
+    read_ticket: Cell<Ticket>,
+    /// A failed read or write fails the commit, even if the closure carries on.
+    failure: OnceCell<Error>,
+}
+
+impl<'a> Open<'a> {
+    pub(super) fn new(core: &'a Core, tenant: &'a TenantName) -> Self {
+        Self {
+            core,
+            tenant,
+            written: BTreeMap::new(),
+            written_bytes: 0,
+            read_ticket: Cell::default(),
+            failure: OnceCell::new(),
+        }
+    }
+
+    pub(super) fn read_ticket(&self) -> Ticket {
+        self.read_ticket.get()
+    }
+
+    pub(super) fn into_writes(self) -> Result<RowWrites> {
+        if let Some(failure) = self.failure.into_inner() {
+            return Err(failure);
+        }
+        let mut rows = RowWrites::default();
+        for (key, Written { value, replaces }) in self.written {
+            rows.old += key::usage(&key, replaces);
+            rows.new += key::usage(&key, value.as_ref().map(|value| value.len()));
+            rows.writes.push(RowWrite { key, value });
+        }
+        Ok(rows)
+    }
+
+    fn noted<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| self.failure.get_or_init(|| self.core.archive_failed(error)).clone())
+    }
+
+    fn saw(&self, ticket: Ticket) {
+        self.read_ticket.set(self.read_ticket.get().max(ticket));
+    }
+
+    fn stored_key(&self, table: &str, key: &[u8]) -> Result<Blob> {
+        if key.len() > KEY_BYTES_MAX {
+            let message =
+                format!("the row's key is {} bytes; the limit is {KEY_BYTES_MAX}", key.len());
+            return Err(Error::new(ErrorKind::TooLarge, message));
+        }
+        Ok(Blob::concat(&[&key::table_prefix(self.tenant, table)?, key]))
+    }
+
+    fn committed(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        if let Some((value, ticket)) = self.core.overlay.read().0.get(key) {
+            self.saw(*ticket);
+            return Ok(value.as_deref().map(<[u8]>::to_vec));
+        }
+        // Rows leave the overlay only after their commit, so a snapshot taken now has them.
+        self.core.archive.snapshot()?.row(key)
+    }
+
+    fn write(&mut self, key: Blob, value: Option<Blob>) -> Result<()> {
+        let replaces = match self.written.get(&key) {
+            Some(earlier) => {
+                self.written_bytes -=
+                    RowWrite { key: key.clone(), value: earlier.value.clone() }.bytes_bound();
+                earlier.replaces
+            }
+            None => self.committed(&key)?.map(|value| value.len()),
+        };
+        let write = RowWrite { key, value };
+        self.written_bytes += write.bytes_bound();
+        let limit = self.core.config.transaction_bytes_max;
+        if self.written_bytes > limit {
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format!("the transaction writes over {limit} bytes"),
+            ));
+        }
+        self.written.insert(write.key, Written { value: write.value, replaces });
+        Ok(())
+    }
+
+    /// The first `limit` rows from `start` up to `end`, with their stored keys.
+    fn rows(&self, (start, end): (Vec<u8>, Vec<u8>), limit: usize) -> Result<Vec<Row>> {
+        if start >= end || limit == 0 {
+            return Ok(Vec::new());
+        }
+        let bounds = (Bound::Included(start.as_slice()), Bound::Excluded(end.as_slice()));
+        let mut newer: BTreeMap<Blob, Option<Blob>> = self
+            .written
+            .range::<[u8], _>(bounds)
+            .map(|(key, written)| (key.clone(), written.value.clone()))
+            .collect();
+        let overlay = self.core.overlay.read();
+        let mut wanted = limit;
+        for (key, (value, ticket)) in overlay.0.range::<[u8], _>(bounds) {
+            self.saw(*ticket);
+            wanted -=
+                usize::from(newer.entry(key.clone()).or_insert_with(|| value.clone()).is_some());
+            if wanted == 0 {
+                break;
+            }
+        }
+        // Under the overlay's lock, so that both show the same moment.
+        let snapshot = self.core.archive.snapshot()?;
+        drop(overlay);
+
+        let mut rows: Vec<Row> = Vec::new();
+        snapshot.rows(bounds, |key, value| {
+            if !newer.contains_key(key) {
+                rows.push((key.to_vec(), value.to_vec()));
+            }
+            Ok(if rows.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
+        rows.extend(
+            newer
+                .into_iter()
+                .filter_map(|(key, value)| Some((key.to_vec(), value?.to_vec())))
+                .take(limit),
+        );
+        rows.sort();
+        rows.truncate(limit);
+        Ok(rows)
+    }
+}
+
+impl Transaction for Open<'_> {
+    fn get(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>> {
+        self.noted(self.stored_key(table, key).and_then(|key| match self.written.get(&key) {
+            Some(written) => Ok(written.value.as_deref().map(<[u8]>::to_vec)),
+            None => self.committed(&key),
+        }))
+    }
+
+    fn range(&self, table: &str, bounds: KeyBounds, limit: usize) -> Result<Vec<Row>> {
+        let prefix = self.noted(key::table_prefix(self.tenant, table))?;
+        let mut rows = self.noted(self.rows(key::span(&prefix, bounds), limit))?;
+        rows.iter_mut().for_each(|(key, _)| drop(key.drain(..prefix.len())));
+        Ok(rows)
+    }
+
+    fn set(&mut self, table: &str, key: &[u8], value: Option<&[u8]>) -> Result<()> {
+        let written =
+            self.stored_key(table, key).and_then(|key| self.write(key, value.map(Blob::from)));
+        self.noted(written)
+    }
+
+    fn clear_some(&mut self) -> Result<u64> {
+        let everything = key::span(self.tenant.prefix(), (Bound::Unbounded, Bound::Unbounded));
+        let rows = self.noted(self.rows(everything, CLEAR_ROWS))?;
+        for (key, value) in &rows {
+            self.written.insert(
+                key.as_slice().into(),
+                Written { value: None, replaces: Some(value.len()) },
+            );
+        }
+        Ok(rows.len() as u64)
+    }
+}

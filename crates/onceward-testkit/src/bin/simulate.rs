@@ -1,0 +1,66 @@
+//! Runs the crash simulator.
+
+use std::time::Instant;
+
+use clap::Parser;
+use onceward_testkit::damage;
+use onceward_testkit::disk::Fault;
+use onceward_testkit::sim::{Faults, Report, run_seed};
+
+#[derive(Parser)]
+#[command(about = "Runs onceward on a simulated disk, and checks it against a model")]
+struct Args {
+    /// The first seed
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Steps in each seed's run
+    #[arg(long, default_value_t = 1000)]
+    steps: usize,
+    /// Go on to further seeds until there have been this many power cuts
+    #[arg(long, default_value_t = 0)]
+    power_cuts: u64,
+    /// Inject no faults
+    #[arg(long, group = "mode")]
+    no_faults: bool,
+    /// Stop the process at this I/O operation, and inject nothing else
+    #[arg(long, group = "mode")]
+    halt_at: Option<u64>,
+    /// Fail this I/O operation, and inject nothing else
+    #[arg(long, group = "mode")]
+    fail_at: Option<u64>,
+    /// Stop at, and then fail, each I/O operation of the seed's workload in turn
+    #[arg(long, group = "mode")]
+    every_operation: bool,
+    /// Flip this many bits in closed stores, one at a time
+    #[arg(long, group = "mode")]
+    bit_flips: Option<u64>,
+}
+
+fn main() {
+    let (args, began) = (Args::parse(), Instant::now());
+    if let Some(flips) = args.bit_flips {
+        println!("{:?} in {:.1?}", damage::flip_bits(args.seed, flips), began.elapsed());
+        return;
+    }
+    let faults = match (args.halt_at, args.fail_at) {
+        (Some(operation), _) => Faults::At(operation, Fault::Halt),
+        (_, Some(operation)) => Faults::At(operation, Fault::Fail),
+        _ if args.no_faults || args.every_operation => Faults::None,
+        _ => Faults::Random,
+    };
+    let (mut total, mut runs): (Report, u64) = (run_seed(args.seed, args.steps, faults), 1);
+    if args.every_operation {
+        println!("the workload: {total:?}");
+        for operation in 0..total.io_operations {
+            for fault in [Fault::Halt, Fault::Fail] {
+                total += run_seed(args.seed, args.steps, Faults::At(operation, fault));
+                runs += 1;
+            }
+        }
+    }
+    while total.power_cuts < args.power_cuts {
+        total += run_seed(args.seed + runs, args.steps, faults);
+        runs += 1;
+    }
+    println!("{runs} runs in {:.1?}, no guarantee broken: {total:?}", began.elapsed());
+}

@@ -1,0 +1,11 @@
+//! What onceward's tests and fuzz targets share.
+
+pub mod conformance;
+pub mod damage;
+pub mod dice;
+pub mod disk;
+pub mod model;
+pub mod sim;
+mod support;
+
+pub use support::{SimClock, claimed, fingerprint, poll_once, recovered, small_config};

@@ -1,0 +1,90 @@
+//! The states that a key has been through, and which of them a crash may bring back.
+
+use std::time::SystemTime;
+
+use crate::model::{Key, View};
+
+/// A key, and the row that counts its `complete_with` commits.
+#[derive(Clone, Debug, Default)]
+pub(super) struct State {
+    pub(super) key: Key,
+    pub(super) commits: u64,
+}
+
+/// A position in a key's history.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Moment(usize);
+
+pub(super) struct History {
+    /// Each state, and whether it may have been stored.
+    states: Vec<(State, bool)>,
+    /// The newest state that an answer has revealed.
+    answered: Moment,
+    /// What `answered` was at relaxed mode's last sync.
+    synced: Moment,
+}
+
+impl Default for History {
+    fn default() -> Self {
+        Self::starting_with(State::default())
+    }
+}
+
+impl History {
+    fn starting_with(state: State) -> Self {
+        Self { states: vec![(state, true)], answered: Moment(0), synced: Moment(0) }
+    }
+
+    pub(super) fn apply<T>(&mut self, change: impl FnOnce(&mut State) -> T) -> (T, Moment) {
+        let mut state = self.states.last().expect("never empty").0.clone();
+        let expected = change(&mut state);
+        self.states.push((state, true));
+        (expected, Moment(self.states.len() - 1))
+    }
+
+    pub(super) fn first_with_commits(&self, commits: u64) -> Moment {
+        Moment(
+            self.states.iter().position(|(state, _)| state.commits == commits).unwrap_or_default(),
+        )
+    }
+
+    pub(super) fn undo_last(&mut self) {
+        self.states.pop();
+    }
+
+    pub(super) fn note_answered(&mut self, moment: Moment) {
+        self.answered = self.answered.max(moment);
+    }
+
+    pub(super) fn note_synced(&mut self) {
+        self.synced = self.answered;
+    }
+
+    /// The call failed and said that it had certainly not committed.
+    pub(super) fn note_not_committed(&mut self, moment: Moment) {
+        self.states[moment.0].1 = false;
+    }
+
+    /// Relaxed mode may lose what it has not synced.
+    pub(super) fn forget_unsynced(&mut self) {
+        self.answered = self.synced;
+    }
+
+    /// Checks what a reopened store shows, and starts again from there.
+    pub(super) fn recover(&mut self, name: &str, found: (Option<View>, u64), now: SystemTime) {
+        let possible = self.states.iter().enumerate().skip(self.answered.0);
+        let mut allowed = Vec::new();
+        for (_, (state, _)) in
+            possible.filter(|(index, (_, stored))| *stored || *index == self.answered.0)
+        {
+            let mut state = state.clone();
+            state.key.restart(now);
+            allowed.push((state.key.view(now), state.commits));
+            if allowed.last() == Some(&found) {
+                *self = Self::starting_with(state);
+                return;
+            }
+        }
+        panic!("after recovery, key {name} is {found:?}; allowed: {allowed:?}");
+    }
+}

@@ -1,0 +1,213 @@
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::{ManualClock, Result, Span};
+use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
+use onceward_engine::{Config, Engine};
+
+use crate::limits::Limits;
+use crate::policy::{Quota, Terms};
+use crate::store::{Settings, Store};
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// When an embedded store answers a write.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Durability {
+    /// Once the write is on the disk.
+    #[default]
+    Synced,
+    /// Once the operating system has the write. The disk is synced at the given interval.
+    ///
+    /// This survives a crash of the process, `kill -9` included. A power cut or a kernel crash
+    /// can lose the writes of the last interval, plus the time a sync takes: those keys are then
+    /// new again, and **their work can run twice with no warning**.
+    Relaxed(Duration),
+}
+
+/// The settings of a [`Store`]. They are checked when it opens, and none is stored on disk.
+///
+/// ```
+/// use std::time::Duration;
+/// use onceward::{ManualClock, Quota, Store};
+///
+/// let store = Store::builder()
+///     .ttl(Duration::from_secs(3600))
+///     .tenant_quota(Quota::new().keys(1_000_000))
+///     .clock(ManualClock::new())
+///     .in_memory()?;
+/// assert_eq!(store.stats().blocking()?.usage.keys, 0);
+/// # Ok::<(), onceward::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    ttl: Duration,
+    abandoned_ttl: Duration,
+    tenant_quota: Quota,
+    pub(crate) store_quota: Quota,
+    limits: Limits,
+    durability: Durability,
+    lock_wait: Duration,
+    reserve_bytes: Option<u64>,
+    pub(crate) background_sweep: bool,
+    pub(crate) clock: Option<ManualClock>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            ttl: DAY,
+            abandoned_ttl: 7 * DAY,
+            tenant_quota: Quota::new(),
+            store_quota: Quota::new(),
+            limits: Limits::default(),
+            durability: Durability::Synced,
+            lock_wait: Duration::ZERO,
+            reserve_bytes: None,
+            background_sweep: true,
+            clock: None,
+        }
+    }
+}
+
+impl Builder {
+    /// How long a result is kept, from its completion. The default is 24 hours.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        Self { ttl, ..self }
+    }
+
+    /// How long an abandoned claim is remembered, or its TTL if that is longer. The default is
+    /// 7 days.
+    pub fn abandoned_ttl(self, abandoned_ttl: Duration) -> Self {
+        Self { abandoned_ttl, ..self }
+    }
+
+    /// The quota of each tenant that has no [`Policy`](crate::Policy) of its own.
+    pub fn tenant_quota(self, tenant_quota: Quota) -> Self {
+        Self { tenant_quota, ..self }
+    }
+
+    /// A cap on all tenants together.
+    pub fn store_quota(self, store_quota: Quota) -> Self {
+        Self { store_quota, ..self }
+    }
+
+    /// The longest tenant name: 255 bytes by default, 4,096 at most.
+    pub fn max_tenant_bytes(mut self, bytes: usize) -> Self {
+        self.limits.tenant = bytes;
+        self
+    }
+
+    /// The longest key: 1,024 bytes by default, 4,096 at most.
+    pub fn max_key_bytes(mut self, bytes: usize) -> Self {
+        self.limits.key = bytes;
+        self
+    }
+
+    /// The largest result or recovery point: 1 MiB + 64 KiB by default, 64 MiB at most.
+    pub fn max_result_bytes(mut self, bytes: usize) -> Self {
+        self.limits.result = bytes;
+        self
+    }
+
+    /// The most that one [`complete_with`](crate::Claim::complete_with) closure may write: 1 MiB
+    /// by default, 64 MiB at most.
+    pub fn max_transaction_bytes(mut self, bytes: usize) -> Self {
+        self.limits.transaction = bytes;
+        self
+    }
+
+    /// When an embedded store answers a write. The default is [`Durability::Synced`].
+    pub fn durability(self, durability: Durability) -> Self {
+        Self { durability, ..self }
+    }
+
+    /// How long opening waits for another process to let go of the directory, as in a restart
+    /// that overlaps the old process. By default it fails at once.
+    pub fn lock_wait(self, lock_wait: Duration) -> Self {
+        Self { lock_wait, ..self }
+    }
+
+    /// Disk space set aside so that open claims can complete when the disk is full. The default,
+    /// 16 MiB at the default limits, covers 4 MiB of results beyond a full journal.
+    pub fn disk_reserve_bytes(self, bytes: u64) -> Self {
+        Self { reserve_bytes: Some(bytes), ..self }
+    }
+
+    /// Whether expired records are freed in the background, as they are by default. Keys expire
+    /// on time either way, and [`Store::sweep`] frees them on request.
+    pub fn background_sweep(self, background_sweep: bool) -> Self {
+        Self { background_sweep, ..self }
+    }
+
+    /// Runs an embedded store's TTLs and leases on a clock that your test moves.
+    pub fn clock(self, clock: ManualClock) -> Self {
+        Self { clock: Some(clock), ..self }
+    }
+
+    /// Opens the store in `directory`, or creates both. It blocks while it recovers the store.
+    ///
+    /// # Errors
+    /// [`Locked`], [`NotAStore`] and [`NewerFormat`] leave the directory untouched. Also
+    /// [`Damaged`], [`InvalidInput`] for a setting, and faults of the disk.
+    ///
+    /// [`Locked`]: crate::ErrorKind::Locked
+    /// [`NotAStore`]: crate::ErrorKind::NotAStore
+    /// [`NewerFormat`]: crate::ErrorKind::NewerFormat
+    /// [`Damaged`]: crate::ErrorKind::Damaged
+    /// [`InvalidInput`]: crate::ErrorKind::InvalidInput
+    pub fn open(self, directory: impl AsRef<Path>) -> Result<Store> {
+        self.open_in(&OsDirectory::new(directory.as_ref()), |_| {})
+    }
+
+    /// A store that lives in memory and is gone when dropped, for tests. It runs the same engine.
+    pub fn in_memory(self) -> Result<Store> {
+        self.open_in(&MemoryDirectory::default(), |_| {})
+    }
+
+    pub(crate) fn open_in(
+        &self,
+        directory: &dyn Directory,
+        adjust: impl FnOnce(&mut Config),
+    ) -> Result<Store> {
+        let settings = self.settings()?;
+        let mut config = self.engine_config()?;
+        adjust(&mut config);
+        let engine = Arc::new(Engine::open(directory, config)?);
+        Store::new(engine.clone(), Some(engine), settings)
+    }
+
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        self.limits.validate()?;
+        Ok(Settings {
+            terms: Terms { ttl: Span::checked("TTL", self.ttl)?, quota: self.tenant_quota.0 },
+            abandoned_ttl: Span::checked("TTL of abandoned claims", self.abandoned_ttl)?,
+            limits: self.limits,
+        })
+    }
+
+    fn engine_config(&self) -> Result<Config> {
+        let defaults = Config::default();
+        let largest_write = (self.limits.result + self.limits.transaction) as u64;
+        let journal_bytes = defaults.journal_bytes.max(4 * largest_write);
+        Ok(Config {
+            durability: match self.durability {
+                Durability::Synced => onceward_engine::Durability::Synced,
+                Durability::Relaxed(interval) => onceward_engine::Durability::Relaxed(
+                    Span::checked("sync interval", interval)?.into(),
+                ),
+            },
+            lock_wait: self.lock_wait,
+            journal_bytes,
+            reserve_bytes: self.reserve_bytes.unwrap_or(journal_bytes / 3 * 4),
+            transaction_bytes_max: self.limits.transaction,
+            cap: self.store_quota.0,
+            background_sweep: self.background_sweep,
+            clock: self.clock.clone().map_or(defaults.clock.clone(), |clock| Arc::new(clock)),
+            ..defaults
+        })
+    }
+}

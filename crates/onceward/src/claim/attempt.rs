@@ -1,0 +1,51 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use super::ownership::Ownership;
+use crate::Op;
+
+/// What a handler may know and do about its claim. It cannot end the claim, and does not keep it
+/// open. The methods are those of [`Claim`](crate::Claim).
+#[derive(Clone)]
+pub struct Attempt(pub(crate) Arc<Ownership>);
+
+impl Attempt {
+    /// 1 for a new key, and one more for each owner since.
+    pub fn number(&self) -> u32 {
+        self.0.claimed.attempt
+    }
+
+    /// The last recovery point that an earlier attempt saved.
+    pub fn progress(&self) -> Option<&[u8]> {
+        self.0.claimed.progress()
+    }
+
+    /// When the earlier attempt was given up: its guard was dropped, its lease ended, or the store
+    /// was opened after a crash. `None` on the first attempt.
+    pub fn abandoned_at(&self) -> Option<SystemTime> {
+        self.0.abandoned_at.map(SystemTime::from)
+    }
+
+    /// A UUID to send as the idempotency key of a downstream call. It is the same in every
+    /// attempt, and new once the key has expired or was released.
+    pub fn downstream_key(&self) -> String {
+        self.0.claimed.downstream_key().unwrap_or_default()
+    }
+
+    /// Stores a recovery point for any later attempt, and renews the lease.
+    pub fn save_progress(&self, progress: impl AsRef<[u8]>) -> Op<()> {
+        self.0.renew(Some(progress.as_ref()))
+    }
+
+    /// Starts the lease again. Without a lease, it only confirms that the claim still holds.
+    pub fn renew(&self) -> Op<()> {
+        self.0.renew(None)
+    }
+}
+
+impl fmt::Debug for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "attempt {} at {:?}", self.number(), self.0.claimed.id)
+    }
+}

@@ -1,0 +1,147 @@
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use onceward_core::rules::Action;
+use onceward_core::{Blob, Result, Span};
+
+use super::Attempt;
+use super::ownership::Ownership;
+use crate::Op;
+use crate::shutdown::Admission;
+
+/// The ownership of a key. End it with [`complete`](Self::complete), [`fail`](Self::fail) or
+/// [`release`](Self::release).
+///
+/// Dropping it, as a panic or an early return does, abandons the key: the next caller gets
+/// [`Outcome::Recovered`](crate::Outcome::Recovered). The same follows any error from a call that
+/// ends it, unless that call [may have committed](crate::Error::may_have_committed).
+///
+/// ```
+/// use onceward::{Fingerprint, Outcome, Store};
+///
+/// let tenant = Store::in_memory()?.tenant("shop")?;
+/// let claim = || tenant.claim("order-1", Fingerprint::of("pay 10")).blocking();
+///
+/// let Outcome::Claimed(first) = claim()? else { panic!() };
+/// first.save_progress("charged").blocking()?;
+/// drop(first);
+///
+/// let Outcome::Recovered(second) = claim()? else { panic!() };
+/// assert_eq!((second.attempt(), second.progress()), (2, Some(&b"charged"[..])));
+/// second.complete("receipt").blocking()?;
+/// # Ok::<(), onceward::Error>(())
+/// ```
+#[must_use = "dropping a claim abandons it"]
+pub struct Claim {
+    pub(crate) attempt: Attempt,
+    _admission: Admission,
+}
+
+impl Claim {
+    pub(super) fn new(ownership: Arc<Ownership>, admission: Admission) -> Self {
+        if let Some(keep_alive) = &ownership.store.0.keep_alive {
+            keep_alive.watch(&ownership);
+        }
+        Self { attempt: Attempt(ownership), _admission: admission }
+    }
+
+    /// Stores a success, which every retry replays until the TTL is over.
+    ///
+    /// # Errors
+    /// [`ClaimLost`](crate::ErrorKind::ClaimLost) after the lease has ended, and
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) for a result over the limit.
+    pub fn complete(self, result: impl AsRef<[u8]>) -> Op<()> {
+        self.store_result(result.as_ref(), Action::Complete)
+    }
+
+    /// Stores a final refusal, such as a declined card. It is replayed like a success.
+    pub fn fail(self, result: impl AsRef<[u8]>) -> Op<()> {
+        self.store_result(result.as_ref(), Action::Fail)
+    }
+
+    /// Reports that nothing happened, which frees the key.
+    ///
+    /// On a recovered claim, or after [`save_progress`](Self::save_progress), something may have
+    /// happened all the same. The key then goes back to abandoned, and keeps its progress.
+    pub fn release(self) -> Op<()> {
+        self.end(Ok(Action::Release), false)
+    }
+
+    /// Stores a recovery point for any later attempt, and renews the lease. The claim stays open.
+    pub fn save_progress(&self, progress: impl AsRef<[u8]>) -> Op<()> {
+        self.attempt.save_progress(progress)
+    }
+
+    /// Starts the lease again. Without a lease, it only confirms that the claim still holds.
+    pub fn renew(&self) -> Op<()> {
+        self.attempt.renew()
+    }
+
+    /// 1 for a new key, and one more for each owner since.
+    pub fn attempt(&self) -> u32 {
+        self.attempt.number()
+    }
+
+    /// The last recovery point that an earlier attempt saved.
+    pub fn progress(&self) -> Option<&[u8]> {
+        self.attempt.progress()
+    }
+
+    /// See [`Attempt::abandoned_at`].
+    pub fn abandoned_at(&self) -> Option<SystemTime> {
+        self.attempt.abandoned_at()
+    }
+
+    /// See [`Attempt::downstream_key`].
+    pub fn downstream_key(&self) -> String {
+        self.attempt.downstream_key()
+    }
+
+    pub(crate) fn ownership(&self) -> &Ownership {
+        &self.attempt.0
+    }
+
+    pub(crate) fn result_action(
+        &self,
+        result: &[u8],
+        action: fn(Blob, Span) -> Action,
+    ) -> Result<Action> {
+        let ownership = self.ownership();
+        Ok(action(ownership.store.0.settings.limits.payload("result", result)?, ownership.ttl))
+    }
+
+    fn store_result(self, result: &[u8], action: fn(Blob, Span) -> Action) -> Op<()> {
+        let action = self.result_action(result, action);
+        self.end(action, true)
+    }
+
+    fn end(self, action: Result<Action>, has_result: bool) -> Op<()> {
+        Op::new(move |caller| async move {
+            let ownership = self.ownership();
+            let ended = async {
+                ownership.ended(ownership.store.0.swap(ownership.last_swap(action?), caller).await?)
+            }
+            .await;
+            if let (Err(error), true) = (&ended, has_result) {
+                ownership.store.0.note_result_not_stored(&ownership.claimed.id, error);
+            }
+            ended
+        })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let ownership = self.ownership();
+        if let Some(keep_alive) = &ownership.store.0.keep_alive {
+            keep_alive.forget(ownership);
+        }
+        ownership.leave();
+    }
+}
+
+impl std::fmt::Debug for Claim {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Claim").field(&self.attempt).finish()
+    }
+}

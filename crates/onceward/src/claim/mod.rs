@@ -1,0 +1,14 @@
+//! Claiming a key, and what its owner can do.
+
+mod attempt;
+mod guard;
+mod keep_alive;
+mod outcome;
+mod ownership;
+mod request;
+
+pub use attempt::Attempt;
+pub use guard::Claim;
+pub(crate) use keep_alive::KeepAlive;
+pub use outcome::{Busy, Mismatch, Outcome, Stored};
+pub use request::{Answer, ClaimOp};

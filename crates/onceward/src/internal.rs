@@ -1,0 +1,90 @@
+//! For onceward's own crates. **Not public API:** anything here may change in any release.
+
+use std::sync::Arc;
+
+use onceward_core::rules::Action;
+use onceward_core::{Backend, Caller, Error, ErrorKind, Quota, Result, Swap, Swapped};
+use onceward_engine::fs::Directory;
+use onceward_engine::{Config, Engine};
+
+pub use crate::claim::Answer;
+use crate::{Attempt, Builder, Claim, ClaimOp, Store};
+
+/// The settings that a shared backend must honour itself.
+#[derive(Clone, Copy, Debug)]
+pub struct BackendSettings {
+    /// The cap on the whole store.
+    pub cap: Quota,
+    /// Whether to sweep without being asked.
+    pub background_sweep: bool,
+}
+
+/// Checks the settings for use with a shared backend.
+pub fn backend_settings(builder: &Builder) -> Result<BackendSettings> {
+    builder.settings()?;
+    if builder.clock.is_some() {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            "a shared backend runs on its server's clock",
+        ));
+    }
+    Ok(BackendSettings { cap: builder.store_quota.0, background_sweep: builder.background_sweep })
+}
+
+/// A store on a shared backend.
+pub fn store_on(builder: &Builder, backend: Arc<dyn Backend>) -> Result<Store> {
+    Store::new(backend, None, builder.settings()?)
+}
+
+/// An embedded store in any directory, with the engine's own settings adjusted.
+pub fn open_in(
+    builder: &Builder,
+    directory: &dyn Directory,
+    adjust: impl FnOnce(&mut Config),
+) -> Result<Store> {
+    builder.open_in(directory, adjust)
+}
+
+/// The engine under an embedded store.
+pub fn engine(store: &Store) -> Result<&Engine> {
+    store.0.engine().map(|engine| &**engine)
+}
+
+/// The largest result that the store takes.
+pub fn max_result_bytes(store: &Store) -> usize {
+    store.0.settings.limits.result
+}
+
+/// Claims, and takes over from a vanished owner only if `take_over` says so.
+pub async fn claim(op: ClaimOp, take_over: bool) -> Result<Answer> {
+    op.answer(Caller::Async, take_over).await
+}
+
+/// The claim's attempt value.
+pub fn attempt(claim: &Claim) -> Attempt {
+    claim.attempt.clone()
+}
+
+/// The backend that the claim was made on.
+pub fn backend(claim: &Claim) -> &dyn Backend {
+    &*claim.ownership().store.0.backend
+}
+
+/// The swap that completes the claim, for the caller to run in a transaction of its own.
+pub fn completion(claim: &Claim, result: &[u8]) -> Result<Swap> {
+    Ok(claim.ownership().last_swap(claim.result_action(result, Action::Complete)?))
+}
+
+/// Turns the answer to that swap into an error if the claim was lost. The claim stays armed, so
+/// that it is abandoned unless the transaction commits.
+pub fn check_completion(claim: &Claim, swapped: &Swapped) -> Result<()> {
+    match swapped {
+        Swapped::Applied(_) => Ok(()),
+        Swapped::Refused(_) => Err(claim.ownership().lost()),
+    }
+}
+
+/// Runs a future on this thread.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    crate::op::block_on(future)
+}

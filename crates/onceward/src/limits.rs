@@ -1,0 +1,72 @@
+use onceward_core::{Blob, Error, ErrorKind, Result};
+
+const NAME_BYTES_MAX: usize = 4096;
+const PAYLOAD_BYTES_MAX: usize = 64 << 20;
+
+/// The sizes that a store accepts, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub(crate) tenant: usize,
+    pub(crate) key: usize,
+    pub(crate) result: usize,
+    pub(crate) transaction: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        // A result of 1 MiB still fits behind the headers of an HTTP response.
+        Self { tenant: 255, key: 1024, result: (1 << 20) + (64 << 10), transaction: 1 << 20 }
+    }
+}
+
+impl Limits {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let settings = [
+            ("max_tenant_bytes", self.tenant, NAME_BYTES_MAX),
+            ("max_key_bytes", self.key, NAME_BYTES_MAX),
+            ("max_result_bytes", self.result, PAYLOAD_BYTES_MAX),
+            ("max_transaction_bytes", self.transaction, PAYLOAD_BYTES_MAX),
+        ];
+        match settings.into_iter().find(|(_, value, most)| !(1..=*most).contains(value)) {
+            Some((name, value, most)) => Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("{name} is {value}; it must be from 1 to {most}"),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn check_tenant(&self, name: &str) -> Result<()> {
+        check_name("tenant name", name.len(), self.tenant)
+    }
+
+    pub(crate) fn check_key(&self, key: &[u8]) -> Result<()> {
+        check_name("key", key.len(), self.key)
+    }
+
+    pub(crate) fn check_payload(&self, what: &str, bytes: &[u8]) -> Result<()> {
+        check_size(what, bytes.len(), self.result)
+    }
+
+    /// Copies a result or a recovery point, unless it is too large.
+    pub(crate) fn payload(&self, what: &str, bytes: &[u8]) -> Result<Blob> {
+        self.check_payload(what, bytes).map(|()| bytes.into())
+    }
+}
+
+fn check_name(what: &str, length: usize, limit: usize) -> Result<()> {
+    if length == 0 {
+        return Err(Error::new(ErrorKind::InvalidInput, format!("the {what} is empty")));
+    }
+    check_size(what, length, limit)
+}
+
+fn check_size(what: &str, length: usize, limit: usize) -> Result<()> {
+    if length > limit {
+        return Err(Error::new(
+            ErrorKind::TooLarge,
+            format!("the {what} is {length} bytes; the limit is {limit}"),
+        ));
+    }
+    Ok(())
+}

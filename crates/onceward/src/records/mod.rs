@@ -1,0 +1,13 @@
+//! Records as an operator sees them: reading, listing, resolving, purging and moving.
+
+mod import;
+mod listing;
+mod purge;
+mod record;
+mod resolve;
+
+pub use import::Imported;
+pub use listing::{Cursor, Page};
+pub use purge::Purged;
+pub use record::{Record, Status};
+pub use resolve::Resolution;

@@ -1,0 +1,92 @@
+use std::fmt;
+
+use onceward_core::rules::{self, Action};
+use onceward_core::{Error, ErrorKind, Expect, Swap, Swapped, TenantName, Version, Write};
+
+use super::Record;
+use crate::{Op, Store};
+
+/// What really became of unfinished work.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Resolution {
+    /// It succeeded. Retries replay this result.
+    Complete(Vec<u8>),
+    /// It was refused for good. Retries replay this result.
+    Fail(Vec<u8>),
+    /// It never happened. The key is new again.
+    Forget,
+}
+
+impl fmt::Debug for Resolution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Complete(_) => "Complete",
+            Self::Fail(_) => "Fail",
+            Self::Forget => "Forget",
+        })
+    }
+}
+
+impl Store {
+    /// Settles an abandoned or open claim, if it is still as `record` shows it. An owner that is
+    /// still at work loses its claim.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use onceward::{Fingerprint, Outcome, Resolution, Store};
+    ///
+    /// let store = Store::in_memory()?;
+    /// let tenant = store.tenant("shop")?;
+    /// drop(tenant.claim("order-1", Fingerprint::of("pay")).blocking()?);
+    ///
+    /// for stuck in store.unfinished(Duration::from_secs(600), None).blocking()?.records {
+    ///     store.resolve(&stuck, Resolution::Fail(b"timed out".to_vec())).blocking()?;
+    /// }
+    /// assert!(matches!(tenant.claim("order-1", Fingerprint::of("pay")).blocking()?, Outcome::Failed(_)));
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Conflict`](ErrorKind::Conflict) if the record has changed, and
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is finished: a result is never replaced.
+    pub fn resolve(&self, record: &Record, resolution: Resolution) -> Op<()> {
+        let (store, record) = (self.clone(), record.inner.clone());
+        Op::new(|caller| async move {
+            let store = &store.0;
+            if record.unfinished().is_none() {
+                return Err(Error::new(
+                    ErrorKind::InvalidInput,
+                    format!("{:?} is finished already", record.id),
+                ));
+            }
+            let ttl = store.terms(&TenantName::new(record.id.tenant())?).ttl;
+            let result = |bytes: &[u8]| store.settings.limits.payload("result", bytes);
+            let act = |action| rules::act(&record, Version::first(store.tokens.mint()), action);
+            let write = match resolution {
+                Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl)),
+                Resolution::Fail(bytes) => act(Action::Fail(result(&bytes)?, ttl)),
+                Resolution::Forget => Write::Remove(record.id.clone()),
+            };
+            let mut version = record.version;
+            while let Swapped::Refused(seen) =
+                store.swap(Swap::new(Expect::Version(version), write.clone()), caller).await?
+            {
+                // The store's own renewals and lapses change the version, but nothing that was seen.
+                let same_work = |now: &onceward_core::Record| {
+                    now.version.token == version.token
+                        && now.version != version
+                        && now.unfinished() == record.unfinished()
+                };
+                let changed = || {
+                    Error::new(
+                        ErrorKind::Conflict,
+                        format!("{:?} has changed since it was read", record.id),
+                    )
+                };
+                version = seen.record.filter(same_work).ok_or_else(changed)?.version;
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,114 @@
+use std::fmt;
+
+use onceward_core::{Blob, Error, Result};
+use serde::de::DeserializeOwned;
+
+use super::from_json;
+use crate::{Busy, Mismatch, Record};
+
+/// The value of a [`Tenant::run`](crate::Tenant::run). `Debug` does not show it.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Ran<T> {
+    /// What the handler returned, now or before.
+    pub value: T,
+    /// Whether it came from the store, without the handler running.
+    pub replayed: bool,
+}
+
+impl<T> fmt::Debug for Ran<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ran").field("replayed", &self.replayed).finish_non_exhaustive()
+    }
+}
+
+/// A handler's final refusal. `Debug` does not show its reason.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub(super) json: Blob,
+    pub(super) replayed: bool,
+}
+
+impl Refusal {
+    /// What was given to [`Failure::refuse`](crate::Failure::refuse).
+    pub fn reason<R: DeserializeOwned>(&self) -> Result<R> {
+        from_json(&self.json)
+    }
+
+    /// Whether it came from the store, without the handler running.
+    pub fn replayed(&self) -> bool {
+        self.replayed
+    }
+}
+
+/// Why a [`Tenant::run`](crate::Tenant::run) has no stored value to give.
+#[non_exhaustive]
+pub enum RunError<T> {
+    /// The handler refused for good, now or before.
+    Refused(Refusal),
+    /// The handler reported that it had no effect. The key was released.
+    NothingHappened(Box<dyn std::error::Error + Send + Sync>),
+    /// The handler failed with an unknown outcome. The key is now in doubt.
+    Unknown(Box<dyn std::error::Error + Send + Sync>),
+    /// An earlier attempt vanished, so the handler was not called. Resume it, or
+    /// [resolve](crate::Store::resolve) this record.
+    InDoubt(Record),
+    /// Another call is running the handler.
+    InProgress(Busy),
+    /// The key was first used for another request or operation.
+    Mismatch(Mismatch),
+    /// The handler succeeded, but its value could not be stored. Use it all the same.
+    #[non_exhaustive]
+    NotStored {
+        /// What the handler returned.
+        value: T,
+        /// Why it was not stored.
+        error: Error,
+    },
+    /// The handler refused, but the refusal could not be stored.
+    #[non_exhaustive]
+    RefusalNotStored {
+        /// What the handler returned.
+        refusal: Refusal,
+        /// Why it was not stored.
+        error: Error,
+    },
+    /// The store failed or refused, or the stored value no longer decodes.
+    Store(Error),
+}
+
+impl<T> From<Error> for RunError<T> {
+    fn from(error: Error) -> Self {
+        Self::Store(error)
+    }
+}
+
+impl<T> fmt::Display for RunError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refused(_) => f.write_str("the request was refused"),
+            Self::NothingHappened(cause) => write!(f, "nothing happened: {cause}"),
+            Self::Unknown(cause) => write!(f, "the outcome is unknown: {cause}"),
+            Self::InDoubt(record) => {
+                write!(f, "attempt {} was abandoned, and its outcome is in doubt", record.attempt())
+            }
+            Self::InProgress(_) => f.write_str("the request is in progress"),
+            Self::Mismatch(_) => f.write_str("the key was first used for another request"),
+            Self::NotStored { error, .. } => {
+                write!(f, "the handler succeeded, but storing its value failed: {error}")
+            }
+            Self::RefusalNotStored { error, .. } => {
+                write!(f, "the handler refused, but storing that failed: {error}")
+            }
+            Self::Store(error) => error.fmt(f),
+        }
+    }
+}
+
+impl<T> fmt::Debug for RunError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RunError({self})")
+    }
+}
+
+impl<T> std::error::Error for RunError<T> {}

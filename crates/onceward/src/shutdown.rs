@@ -1,0 +1,121 @@
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use event_listener::Event;
+use futures_lite::future::or;
+use futures_timer::Delay;
+use onceward_core::{Error, ErrorKind, Result, Span};
+
+use crate::{Op, Store};
+
+/// A graceful close that has not started. See [`Store::close`].
+///
+/// # Errors
+/// [`ErrorKind::TimedOut`] if claims were still open at the time-out. The store is closed all the
+/// same, and their next owners get [`Outcome::Recovered`](crate::Outcome::Recovered).
+#[derive(Debug)]
+#[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
+pub struct CloseOp {
+    store: Store,
+    timeout: Duration,
+}
+
+impl CloseOp {
+    pub(crate) fn new(store: Store) -> Self {
+        Self { store, timeout: Duration::from_secs(30) }
+    }
+
+    /// How long to wait for open claims. The default is 30 seconds.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Runs the call on this thread.
+    pub fn blocking(self) -> Result<()> {
+        self.into_op().blocking()
+    }
+
+    fn into_op(self) -> Op<()> {
+        Op::new(move |_| async move {
+            let claims = &self.store.0.open_claims;
+            claims.closing.store(true, SeqCst);
+            or(claims.none_left(), delay(self.timeout)).await;
+            let left = claims.count.load(SeqCst);
+            self.store.0.backend.close().await?;
+            if left > 0 {
+                let message = format!(
+                    "the store closed after {:?} with {left} claims still open",
+                    self.timeout
+                );
+                return Err(Error::new(ErrorKind::TimedOut, message));
+            }
+            Ok(())
+        })
+    }
+}
+
+impl IntoFuture for CloseOp {
+    type Output = Result<()>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Result<()>> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        self.into_op().into_future()
+    }
+}
+
+/// A timer in real time, for any duration.
+pub(crate) fn delay(duration: Duration) -> Delay {
+    Delay::new(duration.min(Span::MAX.into()))
+}
+
+/// Counts the claims that a graceful close waits for.
+#[derive(Default)]
+pub(crate) struct OpenClaims {
+    count: AtomicU64,
+    closing: AtomicBool,
+    none_left: Event,
+}
+
+impl OpenClaims {
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.closing.load(SeqCst) {
+            return Err(Error::new(ErrorKind::Closed, "the store is closed to new claims"));
+        }
+        Ok(())
+    }
+
+    async fn none_left(&self) {
+        loop {
+            let woken = self.none_left.listen();
+            if self.count.load(SeqCst) == 0 {
+                return;
+            }
+            woken.await;
+        }
+    }
+}
+
+/// One claim that is being made or held.
+pub(crate) struct Admission(pub(crate) Store);
+
+impl Admission {
+    pub(crate) fn new(store: Store) -> Result<Self> {
+        let claims = &store.0.open_claims;
+        // Before counting too, so that refused callers cannot keep a close waiting.
+        claims.check()?;
+        claims.count.fetch_add(1, SeqCst);
+        let admission = Self(store);
+        admission.0.0.open_claims.check()?;
+        Ok(admission)
+    }
+}
+
+impl Drop for Admission {
+    fn drop(&mut self) {
+        let claims = &self.0.0.open_claims;
+        if claims.count.fetch_sub(1, SeqCst) == 1 && claims.closing.load(SeqCst) {
+            claims.none_left.notify(usize::MAX);
+        }
+    }
+}

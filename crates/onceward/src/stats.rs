@@ -1,0 +1,124 @@
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use onceward_core::BackendStats;
+
+/// What a tenant or a store counts against its [`Quota`](crate::Quota).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Keys, including expired ones that are not swept yet.
+    pub keys: u64,
+    /// Bytes of keys, results, recovery points and table rows.
+    pub bytes: u64,
+    /// Open claims.
+    pub open_claims: u64,
+}
+
+impl Usage {
+    pub(crate) fn new(usage: onceward_core::Usage) -> Self {
+        Self { keys: usage.keys, bytes: usage.bytes, open_claims: usage.open_claims }
+    }
+}
+
+/// A snapshot of a store. Counts run from its opening, in this process. The fields from
+/// `disk_bytes` on are zero unless the store is embedded.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// What all tenants hold.
+    pub usage: Usage,
+    /// The age of the oldest open claim.
+    pub oldest_open_claim: Option<Duration>,
+    /// Claims of a new key.
+    pub claimed: u64,
+    /// Claims that took over from a vanished owner.
+    pub recovered: u64,
+    /// Claims answered with a stored result, completed or failed.
+    pub replayed: u64,
+    /// Claims that found an owner at work.
+    pub in_progress: u64,
+    /// Claims that found a vanished owner, and did not take over.
+    pub in_doubt: u64,
+    /// Claims with the wrong fingerprint.
+    pub mismatched: u64,
+    /// Claims that ended in an error, refusals by quota included.
+    pub claim_errors: u64,
+    /// Results that could not be stored after their work was done.
+    pub results_not_stored: u64,
+    /// The disk space that the store's files take.
+    pub disk_bytes: u64,
+    /// Writes to the journal.
+    pub writes: u64,
+    /// Groups in which they were written. Writes in a group share one sync.
+    pub groups: u64,
+    /// Syncs of the journal.
+    pub syncs: u64,
+    /// The time spent in them.
+    pub sync_time: Duration,
+    /// Checkpoints, which move writes from the journal to the archive.
+    pub checkpoints: u64,
+    /// Bytes in the journal that wait for a checkpoint.
+    pub checkpoint_lag_bytes: u64,
+    /// How long the oldest expired records have waited for a sweep.
+    pub sweep_lag: Duration,
+}
+
+impl Stats {
+    pub(crate) fn new(counters: &Counters, backend: BackendStats) -> Self {
+        let engine = backend.engine.unwrap_or_default();
+        let count = |event| counters.get(event);
+        Self {
+            usage: Usage::new(backend.usage),
+            oldest_open_claim: backend.oldest_open_claim,
+            claimed: count(Counted::Claimed),
+            recovered: count(Counted::Recovered),
+            replayed: count(Counted::Replayed),
+            in_progress: count(Counted::InProgress),
+            in_doubt: count(Counted::InDoubt),
+            mismatched: count(Counted::Mismatched),
+            claim_errors: count(Counted::ClaimError),
+            results_not_stored: count(Counted::ResultNotStored),
+            disk_bytes: engine.disk_bytes,
+            writes: engine.writes,
+            groups: engine.groups,
+            syncs: engine.syncs,
+            sync_time: engine.sync_time,
+            checkpoints: engine.checkpoints,
+            checkpoint_lag_bytes: engine.checkpoint_lag_bytes,
+            sweep_lag: engine.sweep_lag,
+        }
+    }
+
+    /// The share of answered claims whose key was known already, from 0 to 1.
+    pub fn duplicate_share(&self) -> f64 {
+        let duplicates =
+            self.recovered + self.replayed + self.in_progress + self.in_doubt + self.mismatched;
+        duplicates as f64 / (duplicates + self.claimed).max(1) as f64
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Counted {
+    Claimed,
+    Recovered,
+    Replayed,
+    InProgress,
+    InDoubt,
+    Mismatched,
+    ClaimError,
+    ResultNotStored,
+}
+
+#[derive(Default)]
+pub(crate) struct Counters([AtomicU64; Counted::ResultNotStored as usize + 1]);
+
+impl Counters {
+    pub(crate) fn add(&self, event: Counted) {
+        self.0[event as usize].fetch_add(1, Relaxed);
+    }
+
+    fn get(&self, event: Counted) -> u64 {
+        self.0[event as usize].load(Relaxed)
+    }
+}

@@ -1,0 +1,212 @@
+use std::collections::HashMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use onceward_core::{
+    Backend, Caller, Error, ErrorKind, Result, Span, Swap, Swapped, TenantName, TokenMint,
+    random_u64,
+};
+use onceward_engine::Engine;
+use onceward_engine::fs::OsDirectory;
+use parking_lot::RwLock;
+
+use crate::claim::KeepAlive;
+use crate::limits::Limits;
+use crate::policy::{Policy, Terms};
+use crate::shutdown::{CloseOp, OpenClaims};
+use crate::stats::{Counters, Stats};
+use crate::{Builder, Op, Tenant};
+
+/// A store of idempotency records. Clones share it.
+///
+/// When the last handle and the last claim are dropped, it closes and unlocks its directory. That
+/// one drop waits for the disk; use [`close`](Self::close) to keep the wait off an executor.
+#[derive(Clone)]
+pub struct Store(pub(crate) Arc<Shared>);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub(crate) terms: Terms,
+    pub(crate) abandoned_ttl: Span,
+    pub(crate) limits: Limits,
+}
+
+pub(crate) struct Shared {
+    pub(crate) backend: Arc<dyn Backend>,
+    engine: Option<Arc<Engine>>,
+    pub(crate) settings: Settings,
+    overrides: RwLock<HashMap<TenantName, Terms>>,
+    pub(crate) tokens: TokenMint,
+    pub(crate) open_claims: OpenClaims,
+    pub(crate) keep_alive: Option<KeepAlive>,
+    pub(crate) counters: Counters,
+}
+
+impl Store {
+    /// Opens the store in `directory` with the default settings. See [`Builder::open`].
+    pub fn open(directory: impl AsRef<Path>) -> Result<Self> {
+        Self::builder().open(directory)
+    }
+
+    /// A store in memory with the default settings, for tests.
+    pub fn in_memory() -> Result<Self> {
+        Self::builder().in_memory()
+    }
+
+    /// The default settings, to change.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn new(
+        backend: Arc<dyn Backend>,
+        engine: Option<Arc<Engine>>,
+        settings: Settings,
+    ) -> Result<Self> {
+        let keep_alive = backend.liveness_lease().map(KeepAlive::start).transpose()?;
+        Ok(Self(Arc::new(Shared {
+            backend,
+            engine,
+            settings,
+            overrides: RwLock::default(),
+            tokens: TokenMint::new(random_u64()?),
+            open_claims: OpenClaims::default(),
+            keep_alive,
+            counters: Counters::default(),
+        })))
+    }
+
+    /// A tenant's view of the store. Tenants need no creating, and this does no I/O.
+    ///
+    /// # Errors
+    /// If the name is empty or over the limit.
+    pub fn tenant(&self, name: impl AsRef<str>) -> Result<Tenant> {
+        self.0.settings.limits.check_tenant(name.as_ref())?;
+        Ok(Tenant { store: self.clone(), name: TenantName::new(name.as_ref())? })
+    }
+
+    /// Overrides one tenant's TTL and quota for its later claims. Policies are configuration:
+    /// set them again after each opening, and on each replica.
+    ///
+    /// ```
+    /// use onceward::{ErrorKind, Fingerprint, Policy, Quota, Store};
+    ///
+    /// let store = Store::in_memory()?;
+    /// store.set_policy("trial", Policy::new().quota(Quota::new().keys(1)))?;
+    /// let trial = store.tenant("trial")?;
+    /// trial.claim("first", Fingerprint::of("")).blocking()?;
+    /// let refused = trial.claim("second", Fingerprint::of("")).blocking().unwrap_err();
+    /// assert_eq!(refused.kind(), ErrorKind::QuotaExceeded);
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    pub fn set_policy(&self, tenant: impl AsRef<str>, policy: Policy) -> Result<()> {
+        let (name, terms) = (self.tenant(tenant)?.name, policy.over(self.0.settings.terms)?);
+        let mut overrides = self.0.overrides.write();
+        if policy == Policy::new() {
+            overrides.remove(&name);
+        } else {
+            overrides.insert(name, terms);
+        }
+        Ok(())
+    }
+
+    /// Frees the memory and disk of expired records now, and counts them. Records are freed in
+    /// blocks, so one may wait for neighbours that expire within 1% of its TTL, or a second.
+    pub fn sweep(&self) -> Op<u64> {
+        let store = self.clone();
+        Op::new(|_| async move { store.0.backend.sweep().await })
+    }
+
+    /// What the store holds, and what it has done since it was opened.
+    pub fn stats(&self) -> Op<Stats> {
+        let store = self.clone();
+        Op::new(
+            |_| async move { Ok(Stats::new(&store.0.counters, store.0.backend.stats().await?)) },
+        )
+    }
+
+    /// Succeeds if the store would take a new claim, and otherwise says why not.
+    pub fn health(&self) -> Op<()> {
+        let store = self.clone();
+        Op::new(|_| async move {
+            store.0.open_claims.check()?;
+            store.0.backend.health().await
+        })
+    }
+
+    /// Copies an embedded store into a new directory while claims go on, and counts the records.
+    ///
+    /// The copy is itself a store. It is of one moment, holds all that was acknowledged before the
+    /// call, and is verified as it is written. Claims that were open are abandoned in it.
+    ///
+    /// ```
+    /// # use onceward::{Fingerprint, Store};
+    /// # let scratch = tempfile::tempdir().unwrap();
+    /// # let (store, destination) = (Store::in_memory()?, scratch.path().join("backup"));
+    /// store.tenant("shop")?.claim("order-1", Fingerprint::of("")).blocking()?;
+    /// assert_eq!(store.backup(&destination).blocking()?, 1);
+    /// assert!(Store::open(&destination)?.tenant("shop")?.get("order-1").blocking()?.is_some());
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    pub fn backup(&self, destination: impl AsRef<Path>) -> Op<u64> {
+        let (store, destination) = (self.clone(), PathBuf::from(destination.as_ref()));
+        Op::new(|_| async move {
+            let copied =
+                store.0.engine()?.backup(OsDirectory::new(destination), Arc::new(|_, _| {}));
+            Ok(copied.await?.records)
+        })
+    }
+
+    /// Refuses new claims on every handle, lets open ones finish, and closes the store.
+    ///
+    /// ```
+    /// # use onceward::{ErrorKind, Store};
+    /// let store = Store::in_memory()?;
+    /// store.close().timeout(std::time::Duration::from_secs(10)).blocking()?;
+    /// assert_eq!(store.health().blocking().unwrap_err().kind(), ErrorKind::Closed);
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    pub fn close(&self) -> CloseOp {
+        CloseOp::new(self.clone())
+    }
+}
+
+impl Shared {
+    pub(crate) fn terms(&self, tenant: &TenantName) -> Terms {
+        self.overrides.read().get(tenant).copied().unwrap_or(self.settings.terms)
+    }
+
+    pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
+        let unsupported =
+            || Error::new(ErrorKind::Unsupported, "only an embedded store can do this");
+        self.engine.as_ref().ok_or_else(unsupported)
+    }
+
+    /// Submits a swap. A backend that sends it again after a lost reply finds the first copy in
+    /// its way, which is a success.
+    pub(crate) fn swap(
+        &self,
+        swap: Swap,
+        caller: Caller,
+    ) -> impl Future<Output = Result<Swapped>> + use<> {
+        let version = swap.write.record().map(|record| record.version);
+        let reply = self.backend.swap(swap, caller);
+        async move {
+            let swapped = reply.await?;
+            if let Swapped::Refused(seen) = &swapped
+                && let Some(own) =
+                    seen.record.as_ref().filter(|record| Some(record.version) == version)
+            {
+                return Ok(Swapped::Applied(own.written_at));
+            }
+            Ok(swapped)
+        }
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").finish_non_exhaustive()
+    }
+}
