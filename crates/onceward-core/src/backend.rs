@@ -75,7 +75,7 @@ pub struct Swap {
     pub expect: Expect,
     /// The write.
     pub write: Write,
-    /// The tenant's quota, which binds only [`Expect::Vacant`]: admitted work may always finish.
+    /// The tenant's quota. See [`admits`](Self::admits).
     pub quota: Quota,
 }
 
@@ -83,6 +83,24 @@ impl Swap {
     /// A swap that no tenant quota binds.
     pub fn new(expect: Expect, write: Write) -> Self {
         Self { expect, write, quota: Quota::default() }
+    }
+
+    /// Whether it lets in new work: a new key, or a new owner. Only that is ever refused for lack
+    /// of room, so admitted work can always finish.
+    pub fn admits(&self) -> bool {
+        match self.expect {
+            Expect::Vacant => true,
+            Expect::Version(_) => self.write.record().is_some_and(Record::is_open),
+            Expect::Held(_) => false,
+        }
+    }
+
+    /// The part of `quota` that binds it. A takeover adds an open claim, but no key.
+    pub fn binding(&self, quota: Quota) -> Quota {
+        match self.expect {
+            Expect::Vacant => quota,
+            _ => Quota { open_claims: quota.open_claims, ..Quota::default() },
+        }
     }
 }
 

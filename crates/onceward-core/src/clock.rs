@@ -1,8 +1,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use event_listener::Event;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::{BoxFuture, Span, Timestamp};
 
@@ -17,13 +18,7 @@ pub trait Clock: Send + Sync + 'static {
 }
 
 /// The operating system's clocks.
-pub struct SystemClock(Instant);
-
-impl Default for SystemClock {
-    fn default() -> Self {
-        Self(Instant::now())
-    }
-}
+pub struct SystemClock;
 
 impl Clock for SystemClock {
     fn wall(&self) -> Timestamp {
@@ -31,7 +26,12 @@ impl Clock for SystemClock {
     }
 
     fn elapsed(&self) -> Span {
-        self.0.elapsed().into()
+        // Unlike `Instant`, these go on while the machine is suspended.
+        #[cfg(target_os = "linux")]
+        let now = clock_gettime(ClockId::Boottime);
+        #[cfg(not(target_os = "linux"))]
+        let now = clock_gettime(ClockId::Monotonic);
+        Duration::try_from(now).unwrap_or_default().into()
     }
 
     fn sleep(&self, span: Span) -> BoxFuture<()> {

@@ -32,4 +32,6 @@ pub struct EngineStats {
     pub checkpoint_lag_bytes: u64,
     /// How long the oldest expired block has waited for a sweep.
     pub sweep_lag: Duration,
+    /// How far the wall clock has stepped ahead of the store's time.
+    pub clock_lag: Duration,
 }

@@ -39,7 +39,7 @@ impl Engine {
     ) -> Reply<T> {
         let (core, (sender, receiver)) = (self.0.clone(), oneshot::channel());
         let job = move || {
-            let pending = call(&core);
+            let pending = core.journal.check().and_then(|()| call(&core));
             let mut shard = core.shards.lock(hash);
             if let Some(index) = shard.deferred.iter().position(|&deferred| deferred == hash) {
                 shard.deferred.swap_remove(index);
@@ -93,6 +93,7 @@ impl Core {
             sweep_lag: first_expired
                 .map(|(key, _)| now.since(key.expires_at).into())
                 .unwrap_or_default(),
+            clock_lag: self.clock.source.wall().since(now).into(),
             ..self.journal.stats()
         };
         Ok(BackendStats {
@@ -115,6 +116,9 @@ impl Backend for Engine {
             && (caller == Caller::Blocking || Core::is_in_memory(&shard, hash, id))
         {
             return self.answer(core.read(shard, hash, id), caller);
+        }
+        if let Err(error) = core.lanes.admit(hash) {
+            return ready(Err(error));
         }
         let id = id.clone();
         self.defer(shard, hash, move |core| core.read(core.shards.lock(hash), hash, &id))
@@ -139,6 +143,9 @@ impl Backend for Engine {
                 drop(shard);
                 return self.answer(core.swap_waiting(hash, &swap, &no_rows), caller);
             }
+        }
+        if let (true, Err(error)) = (swap.admits(), core.lanes.admit(hash)) {
+            return ready(Err(error));
         }
         self.defer(shard, hash, move |core| core.swap_waiting(hash, &swap, &no_rows))
     }

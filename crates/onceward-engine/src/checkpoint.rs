@@ -98,8 +98,9 @@ impl Core {
             if !self.catalog.read().contains(key) {
                 continue;
             }
-            for record in update.take_block(key)?.iter().filter(|record| !ids.contains(&record.id))
-            {
+            let records = update.take_block(key)?;
+            let records = records.map_err(|_| Fault::Check("a block is unreadable".into()))?;
+            for record in records.iter().filter(|record| !ids.contains(&record.id)) {
                 packer.push(record, self.shards.hash(record.id.as_bytes()));
             }
             if packer.is_empty() {

@@ -82,7 +82,7 @@ impl Default for Config {
             // Many, so that one shard's index grows in microseconds even at 100M keys.
             shards: 1024,
             hash_mask: u64::MAX,
-            clock: Arc::new(SystemClock::default()),
+            clock: Arc::new(SystemClock),
             seed: None,
         }
     }

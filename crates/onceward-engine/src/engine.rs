@@ -9,7 +9,7 @@ use crate::checkpoint::Checkpointer;
 use crate::config::{Config, Threads};
 use crate::fault::closed;
 use crate::fs::{Directory, Lock};
-use crate::journal::Journal;
+use crate::journal::{Journal, STOPPING};
 use crate::ledger::Ledger;
 use crate::recovery;
 use crate::shard::Shards;
@@ -100,7 +100,10 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         // Nothing acknowledged depends on it: the next opening recovers either way.
-        let _ = self.0.close();
+        let core = self.0.clone();
+        let close = move || drop(core.close());
+        // A waker may drop the last handle, and closing would then wait for its own thread.
+        if STOPPING.get() { drop(std::thread::Builder::new().spawn(close)) } else { close() }
     }
 }
 

@@ -16,25 +16,25 @@ impl Ledger {
         self.tenants.get(tenant).copied().unwrap_or_default()
     }
 
-    /// Refuses a new key at the tenant's quota or the store's cap. `expired` is the record it
-    /// would replace.
+    /// Refuses a claim at the tenant's quota or the store's cap. `replaced` is the record that
+    /// would give way to it.
     pub(crate) fn admit(
         &self,
         id: &RecordId,
         quota: Quota,
         cap: Quota,
-        expired: Usage,
+        replaced: Usage,
     ) -> Result<()> {
-        let without_expired = |mut usage: Usage| {
-            usage -= expired;
+        let without_replaced = |mut usage: Usage| {
+            usage -= replaced;
             usage
         };
         if !quota.is_unlimited() {
-            quota.admit(without_expired(self.usage(id.tenant_prefix())), || {
+            quota.admit(without_replaced(self.usage(id.tenant_prefix())), || {
                 format!("tenant {:?}", id.tenant())
             })?;
         }
-        cap.admit(without_expired(self.total), || "the store".into())
+        cap.admit(without_replaced(self.total), || "the store".into())
     }
 
     pub(crate) fn replace(&mut self, tenant: &[u8], old: Usage, new: Usage) {

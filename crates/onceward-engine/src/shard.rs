@@ -42,6 +42,11 @@ impl KeyHash {
         (((self.0 >> 32) * count as u64) >> 32) as usize
     }
 
+    /// Sorts hashes that collide next to each other.
+    pub(crate) fn index_order(self) -> u64 {
+        self.0.rotate_left(32)
+    }
+
     fn tag(self) -> u32 {
         self.0 as u32
     }

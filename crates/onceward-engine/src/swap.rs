@@ -67,9 +67,9 @@ impl Core {
             located.change(Entry { at: now, subject: Some(subject), rows: rows.writes.clone() });
 
         let mut ledger = self.ledger.lock();
-        if swap.expect == Expect::Vacant {
+        if swap.admits() {
             self.archive.storage().reserve.admit()?;
-            ledger.admit(id, swap.quota, self.config.cap, old)?;
+            ledger.admit(id, swap.binding(swap.quota), swap.binding(self.config.cap), old)?;
         }
         let Some(ticket) = self.append(&change)? else {
             return Ok(Err(JournalFull(change.entry.bytes_bound())));

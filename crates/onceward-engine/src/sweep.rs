@@ -1,11 +1,14 @@
 //! Freeing expired records. Reads never depend on it: they check expiry themselves.
 
-use onceward_core::{Caller, Expect, Result, Swap, Timestamp, Usage, Write, rules};
+use onceward_core::{Caller, Expect, Record, Result, Swap, Timestamp, Usage, Write, rules};
 
-use crate::archive::{Fault, Update};
+use crate::archive::{Fault, Summary, Update};
+use crate::catalog::BlockHandle;
 use crate::engine::Core;
 use crate::journal::Backlog;
+use crate::shard::KeyHash;
 use crate::swap::RowWrites;
+use crate::telemetry;
 
 /// One commit frees this much, plus twice what it adds, so that it stays short but keeps pace.
 const STEP_BYTES: u64 = 2 << 20;
@@ -57,13 +60,32 @@ impl Core {
         let (mut freed, mut budget_bytes) = (0, STEP_BYTES + 2 * backlog.bytes);
         while sweep == Sweep::OneStep && budget_bytes > 0 {
             let Some((key, handle)) = self.catalog.read().first_expired(now) else { break };
-            for record in update.take_block(key)? {
-                budget_bytes = budget_bytes.saturating_sub(record.usage().bytes + 100);
-                let hash = self.shards.hash(record.id.as_bytes());
-                let mut shard = self.shards.lock(hash);
+            match update.take_block(key)? {
+                Ok(records) => {
+                    let bytes = records.iter().map(|record| record.usage().bytes + 100).sum();
+                    budget_bytes = budget_bytes.saturating_sub(bytes);
+                    freed += self.forget_records(handle, &records);
+                }
+                // Damage to what has expired harms nobody, and must not stop the store.
+                Err(summary) => freed += self.forget_unreadable(handle, summary),
+            }
+            self.catalog.write().remove(key);
+        }
+        Ok(freed)
+    }
+
+    fn forget_records(&self, block: BlockHandle, records: &[Record]) -> u64 {
+        let mut records: Vec<_> =
+            records.iter().map(|record| (self.shards.hash(record.id.as_bytes()), record)).collect();
+        records.sort_unstable_by_key(|(hash, _)| hash.index_order());
+        let mut freed = 0;
+        // Keys that collide go in one step, or a lookup could reach one through the other's entry.
+        for colliding in records.chunk_by(|a, b| self.shards.collide(a.0, b.0)) {
+            let mut shard = self.shards.lock(colliding[0].0);
+            for &(hash, record) in colliding {
                 // A hot successor has already taken it out of the index and the ledger.
                 if shard.hot(hash, &record.id).is_none() {
-                    shard.unindex(hash, handle);
+                    shard.unindex(hash, block);
                     self.ledger.lock().replace(
                         record.id.tenant_prefix(),
                         record.usage(),
@@ -72,9 +94,19 @@ impl Core {
                     freed += 1;
                 }
             }
-            self.catalog.write().remove(key);
         }
-        Ok(freed)
+        freed
+    }
+
+    fn forget_unreadable(&self, block: BlockHandle, summary: Summary) -> u64 {
+        telemetry::swept_damage(summary.hashes.len());
+        for hash in summary.hashes.iter().copied().map(KeyHash::from_bytes) {
+            self.shards.lock(hash).unindex(hash, block);
+        }
+        for (tenant, usage) in summary.tenants {
+            self.ledger.lock().replace(&tenant, usage, Usage::default());
+        }
+        summary.hashes.len() as u64
     }
 
     /// Rewrites archived claims whose lease is over as abandoned, so that they can expire.

@@ -25,6 +25,11 @@ pub(crate) fn checkpointed(writes: usize, swept: u64) {
     tracing::debug!(target: "onceward", writes, swept, "checkpoint committed");
 }
 
+pub(crate) fn swept_damage(records: usize) {
+    #[cfg(feature = "tracing")]
+    tracing::error!(target: "onceward", records, "an expired block was damaged: verify the store");
+}
+
 pub(crate) fn disk_full() {
     #[cfg(feature = "tracing")]
     tracing::error!(target: "onceward", "the disk is full: new claims are refused");

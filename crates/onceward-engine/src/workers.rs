@@ -20,6 +20,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// A quiet store archives this often; a busy one whenever a quarter of the ring is used.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
 const LANES_PER_KIND: usize = 4;
+/// Far above any number of live callers. Only cancelled calls behind a stalled disk pile up so.
+const QUEUED_CALLS_MAX: usize = 100_000;
 
 pub(crate) fn start(core: &Arc<Core>, poked: Receiver<()>) -> Result<()> {
     run(core, "onceward-writer", |core| {
@@ -82,19 +84,19 @@ fn maintain(core: &Core, poked: &Receiver<()>) -> Result<()> {
         core.journal.check()?;
         let overdue =
             last_checkpoint.elapsed() >= CHECKPOINT_INTERVAL && core.journal.has_backlog();
+        let mut more_to_sweep = false;
         if sweep_wanted || overdue || core.journal.wants_checkpoint() {
             let now = core.now();
             core.checkpoint(&mut checkpointer, core.background_sweep())?;
             last_checkpoint = Instant::now();
-            if !sweep_wanted || core.has_expired_blocks(now) {
-                continue;
-            }
+            more_to_sweep = sweep_wanted && core.has_expired_blocks(now);
         }
         if sweep_due {
             core.refill_reserve(&checkpointer.meta)?;
             drop(checkpointer);
             core.end_lapsed_claims()?;
-            next_sweep = Instant::now() + SWEEP_INTERVAL;
+            next_sweep =
+                Instant::now() + if more_to_sweep { Duration::ZERO } else { SWEEP_INTERVAL };
         } else {
             drop(checkpointer);
         }
@@ -150,6 +152,16 @@ impl Lanes {
             }
         };
         sender.send(job).map_err(|_| worker_panicked())
+    }
+
+    /// Refuses new work for a key whose lane is hopelessly behind.
+    pub(crate) fn admit(&self, hash: KeyHash) -> Result<()> {
+        let lane = self.lanes[hash.pick(LANES_PER_KIND)].lock();
+        if lane.as_ref().is_some_and(|lane| lane.len() >= QUEUED_CALLS_MAX) {
+            let message = format!("over {QUEUED_CALLS_MAX} calls are waiting for the disk");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        Ok(())
     }
 
     pub(crate) fn run_queued(&self) {

@@ -227,7 +227,7 @@ pub fn flip_bits(seed: u64, flips: u64) -> BTreeMap<Verdict, u64> {
             specimens[which].examine(&disk)
         }));
         let verdict = examined
-            .unwrap_or_else(|_| panic!("replay with: simulate --seed {seed} --bit-flips 1"));
+            .unwrap_or_else(|_| panic!("replay with: cargo simulate --seed {seed} --bit-flips 1"));
         *verdicts.entry(verdict).or_default() += 1;
     }
     verdicts

@@ -4,8 +4,9 @@ use onceward_core::{Result, Span};
 
 /// The usage at which new keys are refused, with [`ErrorKind::QuotaExceeded`](crate::ErrorKind).
 ///
-/// Replays, recoveries and completions go on, so the bytes in use can pass the quota by the
-/// results of claims that were already open. An expired record counts until it is swept.
+/// Replays and completions go on, and so do recoveries unless the open claims are at their limit.
+/// The bytes in use can therefore pass the quota by one result for each unfinished key. An expired
+/// record counts until it is swept.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Quota(pub(crate) onceward_core::Quota);

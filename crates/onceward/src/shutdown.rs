@@ -40,8 +40,11 @@ impl CloseOp {
         Op::new(move |_| async move {
             let claims = &self.store.0.open_claims;
             claims.closing.store(true, SeqCst);
-            or(claims.none_left(), delay(self.timeout)).await;
-            let left = claims.count.load(SeqCst);
+            let timed_out = async {
+                delay(self.timeout).await;
+                claims.count.load(SeqCst)
+            };
+            let left = or(claims.none_left(), timed_out).await;
             self.store.0.backend.close().await?;
             if left > 0 {
                 let message = format!(
@@ -85,11 +88,12 @@ impl OpenClaims {
         Ok(())
     }
 
-    async fn none_left(&self) {
+    /// Resolves to zero, the number that is left.
+    async fn none_left(&self) -> u64 {
         loop {
             let woken = self.none_left.listen();
             if self.count.load(SeqCst) == 0 {
-                return;
+                return 0;
             }
             woken.await;
         }

@@ -62,6 +62,9 @@ pub struct Stats {
     pub checkpoint_lag_bytes: u64,
     /// How long the oldest expired records have waited for a sweep.
     pub sweep_lag: Duration,
+    /// How far the wall clock has stepped ahead since the store was opened. The next opening
+    /// takes that step, and expires records so much earlier.
+    pub clock_lag: Duration,
 }
 
 impl Stats {
@@ -87,6 +90,7 @@ impl Stats {
             checkpoints: engine.checkpoints,
             checkpoint_lag_bytes: engine.checkpoint_lag_bytes,
             sweep_lag: engine.sweep_lag,
+            clock_lag: engine.clock_lag,
         }
     }
 

@@ -3,6 +3,8 @@
 //! redb checks nothing on read, so every row carries a checksum, and its panics are caught.
 
 mod block;
+mod contained;
+mod page;
 mod reserve;
 mod row;
 mod snapshot;
@@ -14,6 +16,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use block::{Block, BlockKey, Packer, Summary};
+use contained::Contained;
 use onceward_core::{Error, Result, Timestamp};
 use redb::{Database, ReadableDatabase, TableDefinition};
 pub(crate) use reserve::Reserve;
@@ -149,13 +152,13 @@ impl Archive {
         changes: impl FnOnce(&mut Update<'_>) -> Result<T, Fault>,
     ) -> Result<T> {
         self.guard(|| {
-            let mut transaction = self.database().begin_write()?;
+            let mut transaction = Contained::new(self.database().begin_write()?);
             // One commit without this would cost a walk of the whole file after a crash.
             transaction.set_quick_repair(true);
             let mut update = Update::new(&transaction, meta)?;
-            let value = changes(&mut update)?;
+            let value = page::with_own_rows(|| changes(&mut update))?;
             update.finish()?;
-            transaction.commit()?;
+            transaction.into_inner().commit()?;
             Ok(value)
         })
     }

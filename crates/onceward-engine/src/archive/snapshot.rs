@@ -1,17 +1,20 @@
 //! Reading the archive as of one commit.
 
-use std::ops::{Bound, ControlFlow};
+use std::ops::{Bound, ControlFlow, RangeBounds};
 
 use onceward_core::{Result, codec};
 use redb::{ReadTransaction, ReadableTable, ReadableTableMetadata};
 
 use super::block::CHUNK_BYTES;
-use super::{Archive, BLOCKS, Block, BlockKey, DIRECTORY, Fault, META, Meta, ROWS, Summary, row};
+use super::contained::Contained;
+use super::{
+    Archive, BLOCKS, Block, BlockKey, DIRECTORY, Fault, META, Meta, ROWS, Summary, page, row,
+};
 
 /// While one lives, redb cannot reuse pages that later commits free.
 pub(crate) struct Snapshot<'a> {
     archive: &'a Archive,
-    transaction: ReadTransaction,
+    transaction: Contained<ReadTransaction>,
 }
 
 /// Joins a block's chunks, as `next_chunk` appends them, up to the length that the first declares.
@@ -34,10 +37,15 @@ pub(super) fn assemble(
 
 impl<'a> Snapshot<'a> {
     pub(super) fn new(archive: &'a Archive, transaction: ReadTransaction) -> Self {
-        Self { archive, transaction }
+        Self { archive, transaction: Contained::new(transaction) }
+    }
+
+    fn read<T>(&self, read: impl FnOnce() -> Result<T, Fault>) -> Result<T> {
+        self.archive.guard(|| page::with_own_rows(read))
     }
 
     pub(crate) fn meta(&self) -> Result<Meta> {
+        // Strictly, because this is the first read, and it brings redb's list of tables into its cache.
         self.archive.guard(|| {
             let table = self.transaction.open_table(META)?;
             let stored =
@@ -47,7 +55,7 @@ impl<'a> Snapshot<'a> {
     }
 
     pub(crate) fn block(&self, key: BlockKey) -> Result<Option<Block>> {
-        self.archive.guard(|| {
+        self.read(|| {
             let table = self.transaction.open_table(BLOCKS)?;
             assemble(|chunk, bytes| {
                 let Some(stored) = table.get(key.row(chunk))? else { return Ok(false) };
@@ -62,7 +70,7 @@ impl<'a> Snapshot<'a> {
     /// A block that the directory lists.
     pub(crate) fn listed_block(&self, key: BlockKey) -> Result<Block> {
         let block = self.block(key)?;
-        self.archive.guard(|| block.ok_or_else(|| Fault::Check("a listed block is missing".into())))
+        self.read(|| block.ok_or_else(|| Fault::Check("a listed block is missing".into())))
     }
 
     /// Visits the directory after `after`, and returns the digest of the rows it saw.
@@ -71,12 +79,15 @@ impl<'a> Snapshot<'a> {
         after: Option<BlockKey>,
         mut visit: impl FnMut(BlockKey, Summary) -> Result<ControlFlow<()>>,
     ) -> Result<u64> {
-        self.archive.guard(|| {
+        self.read(|| {
             let table = self.transaction.open_table(DIRECTORY)?;
             let (mut digest, mut previous) = (0u64, after.map(|key| key.row(0)));
-            for found in table
-                .range((previous.map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded))?
-            {
+            let start = previous.map_or(Bound::Unbounded, Bound::Excluded);
+            // A row whose key has rotted downward would be skipped. It would also lie just before.
+            if let Some((key, stored)) = table.lower_bound(start)?.peek_prev()? {
+                row::unseal(&key.value().to_be_bytes(), stored.value())?;
+            }
+            for found in table.range((start, Bound::Unbounded))? {
                 let (key, stored) = found?;
                 let (summary, checksum) = row::unseal(&key.value().to_be_bytes(), stored.value())?;
                 ascending(previous.replace(key.value()), key.value())?;
@@ -91,12 +102,12 @@ impl<'a> Snapshot<'a> {
 
     /// How many chunks the blocks table holds.
     pub(crate) fn chunk_count(&self) -> Result<u64> {
-        self.archive.guard(|| Ok(self.transaction.open_table(BLOCKS)?.len()?))
+        self.read(|| Ok(self.transaction.open_table(BLOCKS)?.len()?))
     }
 
     /// Reads a row of a caller's table.
     pub(crate) fn row(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        self.archive.guard(|| {
+        self.read(|| {
             let table = self.transaction.open_table(ROWS)?;
             if let Some(stored) = table.get(key)? {
                 return Ok(Some(row::unseal(key, stored.value())?.0.to_vec()));
@@ -120,13 +131,21 @@ impl<'a> Snapshot<'a> {
         bounds: (Bound<&[u8]>, Bound<&[u8]>),
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<ControlFlow<()>>,
     ) -> Result<u64> {
-        self.archive.guard(|| {
+        self.read(|| {
             let table = self.transaction.open_table(ROWS)?;
             let (mut digest, mut previous) = (0u64, Vec::new());
-            for found in table.range(bounds)? {
+            // redb would skip, or stop at, a row whose key has rotted out of the bounds. So the
+            // rows just outside them are checked too.
+            if let Some((key, stored)) = table.lower_bound(bounds.0)?.peek_prev()? {
+                row::unseal(key.value(), stored.value())?;
+            }
+            for found in table.range((bounds.0, Bound::Unbounded))? {
                 let (key, stored) = found?;
                 let (value, checksum) = row::unseal(key.value(), stored.value())?;
                 ascending(Some(previous.as_slice()), key.value())?;
+                if !RangeBounds::<[u8]>::contains(&bounds, key.value()) {
+                    break;
+                }
                 key.value().clone_into(&mut previous);
                 digest = digest.wrapping_add(checksum);
                 if visit(key.value(), value)?.is_break() {
@@ -144,7 +163,7 @@ impl<'a> Snapshot<'a> {
         backward: bool,
         mut found: impl FnMut(BlockKey),
     ) -> Result<()> {
-        self.archive.guard(|| {
+        self.read(|| {
             let table = self.transaction.open_table(if listed { DIRECTORY } else { BLOCKS })?;
             let mut rows = table.iter()?;
             while let Some((key, stored)) =
@@ -160,7 +179,7 @@ impl<'a> Snapshot<'a> {
 
     /// A block's directory row.
     pub(crate) fn summary(&self, key: BlockKey) -> Result<Option<Summary>> {
-        self.archive.guard(|| {
+        self.read(|| {
             let table = self.transaction.open_table(DIRECTORY)?;
             let Some(stored) = table.get(key.row(0))? else { return Ok(None) };
             Ok(Some(codec::decode(row::unseal(&key.row(0).to_be_bytes(), stored.value())?.0)?))
@@ -173,7 +192,7 @@ impl<'a> Snapshot<'a> {
         backward: bool,
         mut found: impl FnMut(Option<(&[u8], &[u8])>) -> Result<()>,
     ) -> Result<()> {
-        self.archive.guard(|| {
+        self.read(|| {
             let table = self.transaction.open_table(ROWS)?;
             let mut rows = table.iter()?;
             while let Some((key, stored)) =

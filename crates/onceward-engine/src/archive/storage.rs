@@ -4,6 +4,7 @@
 //! garbled at a power cut. So its first page lives in our two header slots, and the rest follows.
 
 use std::fmt;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +12,7 @@ use onceward_core::{Blob, Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use redb::{BackendError, StorageBackend};
 
-use super::Reserve;
+use super::{Reserve, page};
 use crate::fault::damaged;
 use crate::fs::NamedFile;
 use crate::slots::{self, Magic, SLOTS_BYTES, Slot, StoreId};
@@ -106,11 +107,6 @@ impl Storage {
     }
 }
 
-/// How much of a transfer falls in the first page.
-fn head_length(offset: u64, length: usize) -> usize {
-    (PAGE_BYTES as u64).saturating_sub(offset).min(length as u64) as usize
-}
-
 pub(super) struct Backend(pub(super) Arc<Storage>);
 
 impl fmt::Debug for Backend {
@@ -125,11 +121,15 @@ impl StorageBackend for Backend {
     }
 
     fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), BackendError> {
-        let (head, rest) = out.split_at_mut(head_length(offset, out.len()));
-        if !head.is_empty() {
-            head.copy_from_slice(&self.0.head.lock().page[offset as usize..][..head.len()]);
+        if let Some(head) = head_range(offset, out.len()) {
+            out.copy_from_slice(&self.0.head.lock().page[head]);
+            return Ok(());
         }
-        self.0.latched(|| self.0.file.read_at(rest, offset + head.len() as u64 + SHIFT_BYTES))
+        self.0.latched(|| {
+            self.0.file.read_at(out, offset.saturating_add(SHIFT_BYTES))?;
+            let intact = page::unseal(offset, out);
+            intact.then_some(()).ok_or_else(|| damaged(self.0.path(), "a page fails its check"))
+        })
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
@@ -141,16 +141,23 @@ impl StorageBackend for Backend {
     }
 
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), BackendError> {
-        let (front, rest) = data.split_at(head_length(offset, data.len()));
-        if !front.is_empty() {
+        if let Some(range) = head_range(offset, data.len()) {
             let mut head = self.0.head.lock();
-            head.page[offset as usize..][..front.len()].copy_from_slice(front);
+            head.page[range].copy_from_slice(data);
             head.changed = true;
-        }
-        if rest.is_empty() {
             return Ok(());
         }
-        let offset = offset + front.len() as u64 + SHIFT_BYTES;
-        self.0.latched(|| self.0.with_reserve(|| self.0.file.write_at(rest, offset)))
+        self.0.latched(|| {
+            let sealed = page::seal(offset, data).filter(|_| offset >= PAGE_BYTES as u64);
+            let sealed = sealed
+                .ok_or_else(|| damaged(self.0.path(), "redb wrote an unknown kind of page"))?;
+            self.0.with_reserve(|| self.0.file.write_at(&sealed, offset + SHIFT_BYTES))
+        })
     }
+}
+
+/// redb reads and writes either within its first page, or one whole page after it.
+fn head_range(offset: u64, length: usize) -> Option<Range<usize>> {
+    let start = usize::try_from(offset).ok()?;
+    Some(start..start.checked_add(length)?).filter(|range| range.end <= PAGE_BYTES)
 }

@@ -4,16 +4,17 @@ use onceward_core::{Record, Timestamp, codec};
 use redb::{Table, WriteTransaction};
 
 use super::block::CHUNK_BYTES;
+use super::contained::Contained;
 use super::snapshot::assemble;
-use super::{BLOCKS, BlockKey, DIRECTORY, Fault, META, Meta, Packer, ROWS, row};
+use super::{BLOCKS, BlockKey, DIRECTORY, Fault, META, Meta, Packer, ROWS, Summary, row};
 use crate::shard::KeyHash;
 
 pub(crate) struct Update<'a> {
     meta: &'a mut Meta,
-    meta_table: Table<'a, u128, &'static [u8]>,
-    directory: Table<'a, u128, &'static [u8]>,
-    blocks: Table<'a, u128, &'static [u8]>,
-    rows: Table<'a, &'static [u8], &'static [u8]>,
+    meta_table: Contained<Table<'a, u128, &'static [u8]>>,
+    directory: Contained<Table<'a, u128, &'static [u8]>>,
+    blocks: Contained<Table<'a, u128, &'static [u8]>>,
+    rows: Contained<Table<'a, &'static [u8], &'static [u8]>>,
     sealed: Vec<u8>,
 }
 
@@ -24,10 +25,10 @@ impl<'a> Update<'a> {
     ) -> Result<Self, Fault> {
         Ok(Self {
             meta,
-            meta_table: transaction.open_table(META)?,
-            directory: transaction.open_table(DIRECTORY)?,
-            blocks: transaction.open_table(BLOCKS)?,
-            rows: transaction.open_table(ROWS)?,
+            meta_table: Contained::new(transaction.open_table(META)?),
+            directory: Contained::new(transaction.open_table(DIRECTORY)?),
+            blocks: Contained::new(transaction.open_table(BLOCKS)?),
+            rows: Contained::new(transaction.open_table(ROWS)?),
             sealed: Vec::new(),
         })
     }
@@ -71,22 +72,34 @@ impl<'a> Update<'a> {
         Ok(())
     }
 
-    /// Deletes a block, and returns its records.
-    pub(crate) fn take_block(&mut self, key: BlockKey) -> Result<Vec<Record>, Fault> {
-        let missing = || Fault::Check("a listed block is missing".into());
+    /// Deletes a block. Returns its records or, if they are unreadable, its directory row.
+    pub(crate) fn take_block(
+        &mut self,
+        key: BlockKey,
+    ) -> Result<Result<Vec<Record>, Summary>, Fault> {
+        let listed = self.directory.remove(key.row(0))?;
+        let listed = listed.ok_or_else(|| Fault::Check("a directory row is missing".into()))?;
+        let (summary, checksum) = row::unseal(&key.row(0).to_be_bytes(), listed.value())?;
+        let summary: Summary = codec::decode(summary)?;
+        self.meta.directory_digest = self.meta.directory_digest.wrapping_sub(checksum);
+        self.meta.records = self.meta.records.saturating_sub(summary.hashes.len() as u64);
         let block = assemble(|chunk, bytes| {
             let Some(stored) = self.blocks.remove(key.row(chunk))? else { return Ok(false) };
             bytes.extend_from_slice(row::unseal(&key.row(chunk).to_be_bytes(), stored.value())?.0);
             Ok(true)
-        })?
-        .ok_or_else(missing)?;
-        let summary = self.directory.remove(key.row(0))?.ok_or_else(missing)?;
-        let (_, checksum) = row::unseal(&key.row(0).to_be_bytes(), summary.value())?;
-        let records = block.records()?;
-        self.meta.directory_digest = self.meta.directory_digest.wrapping_sub(checksum);
-        self.meta.records = self.meta.records.saturating_sub(records.len() as u64);
-        self.meta.stored_bytes = self.meta.stored_bytes.saturating_sub(block.0.len() as u64);
-        Ok(records)
+        });
+        match block {
+            Ok(Some(block)) => {
+                self.meta.stored_bytes =
+                    self.meta.stored_bytes.saturating_sub(block.0.len() as u64);
+                Ok(Ok(block.records()?))
+            }
+            Ok(None) | Err(Fault::Check(_)) => {
+                self.blocks.retain_in(key.row(0)..=key.row(u16::MAX), |_, _| false)?;
+                Ok(Err(summary))
+            }
+            Err(fault) => Err(fault),
+        }
     }
 
     /// Sets or removes a row of a caller's table.

@@ -21,7 +21,7 @@ pub struct Verified {
 }
 
 /// A verified part of the archive.
-pub(super) enum Part<'a> {
+pub(crate) enum Part<'a> {
     Block(&'a [(Record, KeyHash)]),
     Row(&'a [u8], &'a [u8]),
 }
@@ -39,7 +39,7 @@ impl Engine {
 
 impl Core {
     /// Verifies the snapshot, and shows each part to `visit`.
-    pub(super) fn walk(
+    pub(crate) fn walk(
         &self,
         snapshot: &Snapshot<'_>,
         progress: &Progress,

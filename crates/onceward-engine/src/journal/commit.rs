@@ -1,5 +1,6 @@
 //! Group commit: writes gather in the open group while the one before it is being synced.
 
+use std::cell::Cell;
 use std::mem;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
@@ -21,6 +22,11 @@ use crate::telemetry;
 
 /// Room for the padding before and after a group, a seal, and the rest of the tail's sector.
 const SLACK_BYTES: u64 = 4 * SECTOR_BYTES;
+
+thread_local! {
+    /// Set while a failure wakes its waiters, which it does with the engine's locks held.
+    pub(crate) static STOPPING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Numbers the groups. A write is durable once its ticket is acknowledged; the default always is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -354,8 +360,10 @@ impl Journal {
         self.work_for_writer.notify_all();
         drop(queue);
         let _ = self.checkpointer.try_send(());
+        let nested = STOPPING.replace(true);
         self.stopped.notify(usize::MAX);
         waiters.into_iter().flatten().for_each(Waker::wake);
+        STOPPING.set(nested);
         cause.clone()
     }
 

@@ -5,7 +5,7 @@ mod file;
 mod group;
 mod replay;
 
-pub(crate) use commit::{Backlog, Journal, Ticket};
+pub(crate) use commit::{Backlog, Journal, STOPPING, Ticket};
 pub(crate) use file::{JournalFile, Ring};
 pub(crate) use group::Position;
 pub(crate) use replay::{Image, entries};

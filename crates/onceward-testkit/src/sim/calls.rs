@@ -242,8 +242,8 @@ impl Sim {
                     && !error.to_string().contains("reopened") =>
             {
                 assert!(
-                    matches!(call.kind, Kind::Claim(_, Heard::Owner(1, _), _)),
-                    "only a new key may be refused: {error:?}"
+                    matches!(call.kind, Kind::Claim(_, Heard::Owner(..), _)),
+                    "only a new owner may be refused: {error:?}"
                 );
                 assert!(self.shape.quota.is_some() || self.shape.disk_fills, "{error:?}");
                 history.undo_last();

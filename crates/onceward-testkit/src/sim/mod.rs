@@ -115,7 +115,7 @@ pub fn run_seed(seed: u64, steps: usize, faults: Faults) -> Report {
         Faults::At(operation, Fault::Halt) => format!(" --halt-at {operation}"),
         Faults::At(operation, Fault::Fail) => format!(" --fail-at {operation}"),
     };
-    let command = "cargo run --release -p onceward-testkit --bin simulate --";
+    let command = "cargo simulate";
     let _hint = Hint(format!(
         "seed {seed} failed. Replay it with:\n  {command} --seed {seed} --steps {steps}{flags}"
     ));

@@ -28,8 +28,8 @@ impl Claim {
     /// Commits the closure's writes to the tenant's tables and its result in one step, so that the
     /// effect happens exactly once. It gives the result back.
     ///
-    /// A tenant's closures run one at a time, so keep them short; concurrent ones share a sync.
-    /// With `.await` the closure runs on one of the store's threads, so it must own what it uses.
+    /// A tenant's closures run one at a time, and tenants share a few threads, so keep them short
+    /// and free of network calls. Concurrent ones share a sync. With `.await` the closure runs on one of the store's threads, so it must own what it uses.
     ///
     /// If the closure fails or panics, or the claim was lost, nothing is written and the claim is
     /// abandoned. A panic goes on in the caller. If all your effects are in the closure, it is safe

@@ -1,0 +1,135 @@
+use std::time::Duration;
+
+use onceward::{Durability, Store};
+use onceward_benches::keys::Mix;
+use onceward_benches::load::Callers;
+use onceward_benches::peers::Peer;
+use onceward_benches::peers::ceiling::Ceiling;
+use onceward_benches::peers::fjall::Fjall;
+use onceward_benches::peers::onceward::Onceward;
+use onceward_benches::peers::redb::Redb;
+use onceward_benches::peers::redis::{AppendFsync, Redis};
+use onceward_benches::peers::sqlite::Sqlite;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contender {
+    Synced,
+    Relaxed,
+    RedisAlways,
+    RedisEverySecond,
+    Sqlite,
+    Redb,
+    Fjall,
+    Ceiling,
+}
+
+impl Contender {
+    /// With its durability.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Synced => "onceward, synced",
+            Self::Relaxed => "onceward, relaxed (can lose a second)",
+            Self::RedisAlways => "Redis, appendfsync always",
+            Self::RedisEverySecond => "Redis, everysec (can lose a second)",
+            Self::Sqlite => "SQLite, WAL, synchronous=FULL",
+            Self::Redb => "redb, a synced transaction a write",
+            Self::Fjall => "fjall, a sync a write",
+            Self::Ceiling => "two bare writes and syncs",
+        }
+    }
+
+    /// The Redis that promises as much.
+    pub fn rival(self) -> Option<Self> {
+        match self {
+            Self::Synced => Some(Self::RedisAlways),
+            Self::Relaxed => Some(Self::RedisEverySecond),
+            _ => None,
+        }
+    }
+
+    pub fn start(self) -> Box<dyn Peer> {
+        match self {
+            Self::Synced => Box::new(Onceward::new(Store::builder())),
+            Self::Relaxed => Box::new(Onceward::new(
+                Store::builder().durability(Durability::Relaxed(Duration::from_secs(1))),
+            )),
+            Self::RedisAlways => Box::new(Redis::start(AppendFsync::Always)),
+            Self::RedisEverySecond => Box::new(Redis::start(AppendFsync::EverySecond)),
+            Self::Sqlite => Box::<Sqlite>::default(),
+            Self::Redb => Box::<Redb>::default(),
+            Self::Fjall => Box::<Fjall>::default(),
+            Self::Ceiling => Box::<Ceiling>::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario {
+    what: &'static str,
+    pub callers: Callers,
+    pub mix: Mix,
+    pub result_bytes: usize,
+    /// Whether the replayed keys have left onceward's memory.
+    pub archived: bool,
+    pub contenders: &'static [Contender],
+}
+
+impl Scenario {
+    pub fn name(&self) -> String {
+        format!("{}, {}", self.what, self.callers)
+    }
+
+    pub fn is_headline(&self) -> bool {
+        self.what == FRESH.what
+    }
+}
+
+const FRESH: Scenario = Scenario {
+    what: "fresh keys",
+    callers: Callers::Threads(64),
+    mix: Mix::Fresh,
+    result_bytes: 256,
+    archived: false,
+    contenders: &[Contender::Synced, Contender::RedisAlways],
+};
+
+pub fn all() -> Vec<Scenario> {
+    use Callers::{Paced, Tasks, Threads};
+    use Contender::{Ceiling, Fjall, Redb, RedisAlways, RedisEverySecond, Relaxed, Sqlite, Synced};
+    let everyone = &[Synced, RedisAlways, Sqlite, Redb, Fjall, Relaxed, RedisEverySecond, Ceiling];
+    vec![
+        Scenario { callers: Threads(1), contenders: everyone, ..FRESH },
+        Scenario { contenders: &everyone[..7], ..FRESH },
+        Scenario { callers: Tasks(64), ..FRESH },
+        Scenario {
+            callers: Tasks(1024),
+            contenders: &[Synced, RedisAlways, Relaxed, RedisEverySecond],
+            ..FRESH
+        },
+        Scenario { what: "fixed arrival rate", callers: Paced(10_000), ..FRESH },
+        Scenario { what: "4 KiB results", result_bytes: 4 << 10, ..FRESH },
+        Scenario { what: "64 KiB results", result_bytes: 64 << 10, ..FRESH },
+        Scenario { what: "retry storm", mix: Mix::RetryStorm, ..FRESH },
+        Scenario { what: "one hot key", mix: Mix::Replays(1), ..FRESH },
+        Scenario {
+            what: "replays of recent keys",
+            callers: Threads(2),
+            mix: Mix::Replays(1000),
+            ..FRESH
+        },
+        Scenario {
+            what: "replays from the archive",
+            callers: Threads(2),
+            mix: Mix::Replays(300_000),
+            archived: true,
+            ..FRESH
+        },
+        Scenario {
+            what: "replays from the archive",
+            callers: Tasks(64),
+            mix: Mix::Replays(300_000),
+            archived: true,
+            ..FRESH
+        },
+    ]
+}

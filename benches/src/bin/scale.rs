@@ -1,0 +1,142 @@
+//! How rate, memory, disk and time to open behave as a store grows and churns. Linux only.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use clap::Parser;
+use onceward::{Fingerprint, Outcome, Record, Store};
+use onceward_benches::keys::{Mix, key};
+use onceward_benches::load::{Callers, Load, Measured, Until};
+use onceward_benches::peers::onceward::Onceward;
+
+/// A key, a fingerprint and a result.
+const PAYLOAD_BYTES: u64 = 36 + 32 + 256;
+
+#[derive(Parser)]
+#[command(about = "Measures onceward as it grows and churns")]
+enum Args {
+    /// Fill a store, kill the process under load, and open the store again
+    Grow {
+        #[arg(long, default_value_t = 10)]
+        millions: u64,
+        /// Keep the store in this directory
+        #[arg(long)]
+        keep: Option<PathBuf>,
+    },
+    /// Run steady load through several TTL periods, one key in 256 of it long-lived
+    Churn {
+        /// The length of a period
+        #[arg(long, default_value_t = 5)]
+        seconds: u64,
+        /// The same load with a TTL that never ends, to compare latency
+        #[arg(long)]
+        no_expiry: bool,
+    },
+    /// Spread a million keys over this many tenants, and report memory
+    Tenants { tenants: u64 },
+    /// The process that `grow` kills
+    #[command(hide = true)]
+    Fill { directory: PathBuf, millions: u64 },
+}
+
+fn megabytes(field: &str) -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").expect("Linux");
+    let kilobytes = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
+    kilobytes.expect("a known field") * 1024.0 / 1e6
+}
+
+fn report(label: &str, measured: Measured, store: &Store) {
+    let stats = store.stats().blocking().expect("stats");
+    let ratio = stats.disk_bytes as f64 / (stats.usage.keys * PAYLOAD_BYTES) as f64;
+    println!(
+        "{label}: {} keys, {:.0} requests/s, p99 {:.2} ms, memory {:.0} MB (peak {:.0}), disk {} MB ({ratio:.2} × payload)",
+        stats.usage.keys,
+        measured.per_second,
+        measured.latency_ms[1],
+        megabytes("VmRSS:"),
+        megabytes("VmHWM:"),
+        stats.disk_bytes / 1_000_000,
+    );
+}
+
+fn fill(directory: &Path, millions: u64) {
+    let peer = Onceward::on(Store::open(directory).expect("a store"));
+    let load = Load::new(Callers::Tasks(1024), Mix::Fresh, 256, Until::KeysIssued(0));
+    for million in 1..=millions {
+        let measured =
+            Load { until: Until::KeysIssued(million * 1_000_000), ..load.clone() }.run(&peer);
+        report(&format!("million {million}"), measured, &peer.store);
+    }
+    Load { until: Until::Elapsed(Duration::from_secs(60)), ..load }.run(&peer);
+}
+
+fn grow(directory: &Path, millions: u64) {
+    let mut command = Command::new(std::env::current_exe().expect("the program's path"));
+    let mut child = command
+        .arg("fill")
+        .arg(directory)
+        .arg(millions.to_string())
+        .stdout(Stdio::piped())
+        .spawn()
+        .expect("a child");
+    let lines = BufReader::new(child.stdout.take().expect("piped")).lines();
+    lines.map_while(Result::ok).take(millions as usize).for_each(|line| println!("{line}"));
+    std::thread::sleep(Duration::from_millis(300));
+    child.kill().and_then(|()| child.wait()).expect("a kill");
+
+    let began = Instant::now();
+    let store = Store::open(directory).expect("a store");
+    let outcome = store
+        .tenant("bench")
+        .and_then(|tenant| tenant.claim(key(0), Fingerprint::of("request")).blocking());
+    assert!(matches!(outcome, Ok(Outcome::Completed(_))));
+    println!(
+        "after kill -9: serving in {:.2?}, memory {:.0} MB",
+        began.elapsed(),
+        megabytes("VmRSS:")
+    );
+}
+
+fn churn(period: Duration, expires: bool) {
+    let year = Duration::from_secs(365 * 86_400);
+    let mut peer = Onceward::new(Store::builder().ttl(if expires { period } else { year }));
+    peer.rare_ttl = Some(year);
+    let load = Load::new(Callers::Paced(30_000), Mix::Fresh, 256, Until::Elapsed(period));
+    (1..=7).for_each(|number| report(&format!("period {number}"), load.run(&peer), &peer.store));
+}
+
+fn tenants(tenants: u64) {
+    let store = Onceward::new(Store::builder());
+    let expires_at = std::time::SystemTime::now() + Duration::from_secs(3600);
+    let record = |number| {
+        Record::completed(
+            &format!("tenant-{}", number % tenants),
+            key(number),
+            [0; 256],
+            expires_at,
+        )
+        .expect("a record")
+    };
+    for thousand in 0..1000 {
+        store
+            .store
+            .import((thousand * 1000..(thousand + 1) * 1000).map(record))
+            .blocking()
+            .expect("an import");
+    }
+    println!("a million keys of {tenants} tenants: memory {:.0} MB", megabytes("VmRSS:"));
+}
+
+fn main() {
+    match Args::parse() {
+        Args::Grow { millions, keep: Some(directory) } => grow(&directory, millions),
+        Args::Grow { millions, keep: None } => grow(onceward_benches::scratch().path(), millions),
+        Args::Churn { seconds, no_expiry } => churn(Duration::from_secs(seconds), !no_expiry),
+        Args::Tenants { tenants: count } => tenants(count.max(1)),
+        Args::Fill { directory, millions } => fill(&directory, millions),
+    }
+}

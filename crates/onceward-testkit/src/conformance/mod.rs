@@ -1,0 +1,61 @@
+//! What every backend must do. Each case gets a function that opens a new, empty store.
+//!
+//! The cases run on real time, as a server's clock cannot be moved. They wait for deadlines to
+//! pass, and never count on being quick.
+
+pub mod claims;
+pub mod records;
+
+use std::time::Duration;
+
+use onceward::{Builder, Store};
+
+/// Opens a new, empty store with these settings.
+pub type Open<'a> = &'a dyn Fn(Builder) -> Store;
+
+const SHORT: Duration = Duration::from_millis(300);
+const LONG: Duration = Duration::from_secs(60);
+
+fn outlast_short() {
+    std::thread::sleep(SHORT + Duration::from_millis(100));
+}
+
+/// Defines one test for each case. Attributes before the opener, such as `#[ignore]`, go on each.
+#[macro_export]
+macro_rules! conformance_tests {
+    ($(#[$attribute:meta])* $open:path) => {
+        $crate::conformance_tests!(@each [$(#[$attribute])*] $open;
+            claims::results_replay,
+            claims::a_mismatch_is_reported_in_every_state,
+            claims::racing_threads_get_one_owner,
+            claims::a_release_after_a_crash_stays_recovered,
+            claims::progress_survives_a_release,
+            claims::an_owner_past_its_lease_is_refused,
+            claims::renewals_keep_a_lease,
+            claims::an_open_claim_outlives_the_ttl,
+            claims::each_state_expires_unswept,
+            claims::a_waiter_hears_of_each_ending,
+            claims::a_dropped_claim_future_frees_the_key,
+            claims::a_dropped_completion_still_lands,
+            claims::bad_input_changes_nothing,
+            claims::an_oversized_result_is_never_silent,
+            records::tenants_and_odd_keys_stay_apart,
+            records::a_tenant_stops_at_its_quota,
+            records::unfinished_work_is_listed_and_resolved,
+            records::export_and_import_keep_everything,
+            records::an_unknown_fingerprint_matches_any_request,
+            records::purge_removes_one_tenant,
+            records::close_lets_open_claims_finish
+        );
+    };
+    (@each $attributes:tt $open:path; $($module:ident::$case:ident),*) => {
+        $($crate::conformance_tests!(@one $attributes $open, $module, $case);)*
+    };
+    (@one [$($attribute:tt)*] $open:path, $module:ident, $case:ident) => {
+        #[test]
+        $($attribute)*
+        fn $case() {
+            $crate::conformance::$module::$case(&$open);
+        }
+    };
+}

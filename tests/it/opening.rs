@@ -1,0 +1,92 @@
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::time::Duration;
+
+use onceward::{ErrorKind, Store};
+
+use crate::support::*;
+
+#[test]
+fn a_new_store_is_private_and_small() {
+    let parent = scratch();
+    let directory = parent.path().join("data/keys");
+    let _store = Store::open(&directory).unwrap();
+    assert_eq!(fs::metadata(&directory).unwrap().permissions().mode() & 0o777, 0o700);
+    let files: Vec<_> =
+        fs::read_dir(&directory).unwrap().map(|entry| entry.unwrap().metadata().unwrap()).collect();
+    assert!(files.iter().all(|file| file.permissions().mode() & 0o077 == 0));
+    assert!(
+        files.iter().map(|file| file.len().max(file.blocks() * 512)).sum::<u64>() <= 32_000_000
+    );
+}
+
+#[test]
+fn a_second_opener_is_refused_or_waits() {
+    let directory = scratch();
+    let first = Store::open(&directory).unwrap();
+    for wait in [Duration::ZERO, Duration::from_millis(50)] {
+        let error = Store::builder().lock_wait(wait).open(&directory).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Locked);
+        assert!(error.to_string().contains(directory.path().to_str().unwrap()), "{error}");
+    }
+    std::thread::scope(|scope| {
+        let second = scope.spawn(|| Store::builder().lock_wait(Duration::MAX).open(&directory));
+        complete(&first.tenant("shop").unwrap(), "key", "from the first");
+        drop(first);
+        assert_eq!(
+            result_of(&second.join().unwrap().unwrap().tenant("shop").unwrap(), "key").unwrap(),
+            b"from the first"
+        );
+    });
+}
+
+#[test]
+fn a_directory_with_other_files_is_refused_untouched() {
+    for names in
+        [&["notes.txt"][..], &["journal"], &["archive", "notes.txt"], &["journal", "archive"]]
+    {
+        let directory = scratch();
+        names
+            .iter()
+            .for_each(|name| fs::write(directory.path().join(name), "mine".repeat(5000)).unwrap());
+        let before = files_in(&directory);
+        let kind = Store::open(&directory).unwrap_err().kind();
+        assert_eq!(
+            kind,
+            if names == ["notes.txt"] { ErrorKind::NotAStore } else { ErrorKind::Damaged }
+        );
+        assert!(files_in(&directory) == before, "{names:?}");
+    }
+}
+
+#[test]
+fn the_root_of_a_fresh_volume_is_empty_enough() {
+    let directory = scratch();
+    fs::create_dir(directory.path().join("lost+found")).unwrap();
+    complete(&Store::open(&directory).unwrap().tenant("shop").unwrap(), "key", "");
+}
+
+#[test]
+fn a_file_in_place_of_the_directory_is_named() {
+    let parent = scratch();
+    let path = parent.path().join("file");
+    fs::write(&path, "mine").unwrap();
+    assert!(Store::open(&path).unwrap_err().to_string().contains(path.to_str().unwrap()));
+    assert_eq!(fs::read(&path).unwrap(), b"mine");
+}
+
+#[test]
+fn a_newer_format_is_refused_untouched() {
+    let directory = scratch();
+    drop(Store::open(&directory).unwrap());
+    let path = directory.path().join("journal");
+    let mut journal = fs::read(&path).unwrap();
+    journal[16..20].copy_from_slice(&(onceward_engine::FORMAT_VERSION + 1).to_le_bytes());
+    let checksum = xxhash_rust::xxh3::xxh3_64(&journal[..4088]);
+    journal[4088..4096].copy_from_slice(&checksum.to_le_bytes());
+    fs::write(&path, journal).unwrap();
+
+    let before = files_in(&directory);
+    assert_eq!(Store::open(&directory).unwrap_err().kind(), ErrorKind::NewerFormat);
+    assert!(files_in(&directory) == before);
+}

@@ -1,0 +1,44 @@
+use onceward_testkit::disk::Fault;
+use onceward_testkit::sim::{Faults, Report, run_seed};
+
+#[test]
+fn hundreds_of_power_cuts_break_no_guarantee() {
+    let mut total = Report::default();
+    (0..24).for_each(|seed| total += run_seed(seed, 1000, Faults::Random));
+    let exercised = [
+        total.kills,
+        total.failed_openings,
+        total.transactions,
+        total.refusals,
+        total.sweeps_that_freed,
+        total.laps,
+    ];
+    assert!(total.power_cuts >= 500 && exercised.iter().all(|&count| count >= 10), "{total:?}");
+}
+
+#[test]
+fn a_seed_repeats_exactly() {
+    assert_eq!(run_seed(7, 500, Faults::Random), run_seed(7, 500, Faults::Random));
+}
+
+fn at_every_operation(fault: Fault) {
+    let (seed, steps) = (2, 400);
+    let workload = run_seed(seed, steps, Faults::None);
+    assert!(
+        workload.sweeps_that_freed > 0 && workload.laps > 0 && workload.power_cuts > 0,
+        "{workload:?}"
+    );
+    let struck = (0..workload.io_operations)
+        .map(|operation| run_seed(seed, steps, Faults::At(operation, fault)).faults);
+    assert!(struck.sum::<u64>() > workload.io_operations / 10 * 9);
+}
+
+#[test]
+fn a_crash_at_every_io_operation_breaks_no_guarantee() {
+    at_every_operation(Fault::Halt);
+}
+
+#[test]
+fn a_fault_at_every_io_operation_breaks_no_guarantee() {
+    at_every_operation(Fault::Fail);
+}

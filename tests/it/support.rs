@@ -1,0 +1,118 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::time::{Duration, Instant};
+
+use onceward::{Builder, Outcome, Result, Store, Tenant, internal};
+use onceward_testkit::disk::SimDisk;
+use onceward_testkit::{claimed, fingerprint, small_config};
+use tempfile::TempDir;
+
+pub const HOUR: Duration = Duration::from_secs(3600);
+
+/// On a real disk, which the system's temporary directory may not be.
+pub fn scratch() -> TempDir {
+    TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// A store whose files are unlinked at once, and so go away with it.
+pub fn embedded(builder: Builder) -> Store {
+    builder.open(scratch()).unwrap()
+}
+
+pub fn in_memory(builder: Builder) -> Store {
+    builder.in_memory().unwrap()
+}
+
+/// A small store with its own threads.
+pub fn on_simulated_disk(disk: &SimDisk) -> Result<Store> {
+    internal::open_in(&Store::builder(), disk, small_config)
+}
+
+pub fn claim(tenant: &Tenant, key: impl AsRef<[u8]>) -> Result<Outcome> {
+    tenant.claim(key, fingerprint()).blocking()
+}
+
+#[track_caller]
+pub fn complete(tenant: &Tenant, key: impl AsRef<[u8]>, result: impl AsRef<[u8]>) {
+    claimed(claim(tenant, key)).complete(result).blocking().unwrap();
+}
+
+#[track_caller]
+pub fn result_of(tenant: &Tenant, key: impl AsRef<[u8]>) -> Option<Vec<u8>> {
+    tenant.get(key).blocking().unwrap().and_then(|record| record.result().map(Vec::from))
+}
+
+/// Completes numbered keys, many at a time.
+pub fn fill(tenant: &Tenant, keys: std::ops::Range<u64>, result: &[u8]) {
+    for first in keys.clone().step_by(2000) {
+        let start = |key: u64| tenant.claim(key.to_be_bytes(), fingerprint()).into_future();
+        let claims = together((first..keys.end.min(first + 2000)).map(start));
+        together(claims.into_iter().map(|outcome| claimed(outcome).complete(result).into_future()))
+            .into_iter()
+            .for_each(Result::unwrap);
+    }
+}
+
+/// Starts all before it waits for any.
+fn together<F: Future + Unpin>(futures: impl Iterator<Item = F>) -> Vec<F::Output> {
+    let started: Vec<_> =
+        futures.map(|mut future| (onceward_testkit::poll_once(&mut future), future)).collect();
+    let finish = |(polled, future)| match polled {
+        std::task::Poll::Ready(output) => output,
+        std::task::Poll::Pending => internal::block_on(future),
+    };
+    started.into_iter().map(finish).collect()
+}
+
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(60), "it never happened");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A count that a long run can raise through the environment.
+pub fn rounds(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |value| value.parse().unwrap())
+}
+
+pub fn files_in(directory: impl AsRef<Path>) -> BTreeMap<String, Vec<u8>> {
+    let entries = std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap());
+    entries
+        .map(|entry| {
+            (entry.file_name().into_string().unwrap(), std::fs::read(entry.path()).unwrap())
+        })
+        .collect()
+}
+
+/// A child that gets `kill -9` when dropped.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.stdout(std::process::Stdio::piped()).spawn().unwrap())
+    }
+
+    /// Kills it once it has printed `count` lines, and returns all that it printed.
+    pub fn kill_after_lines(mut self, count: usize) -> Vec<String> {
+        use std::io::BufRead;
+        let mut lines = std::io::BufReader::new(self.0.stdout.take().unwrap())
+            .lines()
+            .map(|line| line.unwrap());
+        let mut printed: Vec<_> = lines.by_ref().take(count).collect();
+        assert_eq!(printed.len(), count, "it ended by itself");
+        drop(self);
+        printed.extend(lines);
+        printed
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
