@@ -4,8 +4,6 @@ use std::fmt;
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
-use hdrhistogram::Histogram;
-
 use crate::keys::{Keys, Mix};
 use crate::peers::Peer;
 
@@ -65,23 +63,20 @@ pub struct Load {
 
 /// One caller's latencies.
 struct Stopwatch {
-    latencies_ns: Histogram<u64>,
+    /// A list, because a thousand histograms would crowd the store out of the CPU's cache.
+    latencies_ns: Vec<u32>,
     began: Instant,
     sent: Instant,
 }
 
 impl Stopwatch {
     fn new(began: Instant) -> Self {
-        Self {
-            latencies_ns: Histogram::new(2).expect("a valid precision"),
-            began,
-            sent: Instant::now(),
-        }
+        Self { latencies_ns: Vec::new(), began, sent: Instant::now() }
     }
 
     fn answered(&mut self) {
         let now = Instant::now();
-        self.latencies_ns.record((now - self.sent).as_nanos() as u64).expect("it grows");
+        self.latencies_ns.push((now - self.sent).as_nanos().try_into().unwrap_or(u32::MAX));
         self.sent = now;
     }
 }
@@ -106,12 +101,13 @@ impl Load {
             Callers::Paced(rate) => self.on_threads(peer, 64, Some(Duration::from_secs(64) / rate)),
             Callers::Tasks(count) => self.on_tasks(peer, count),
         };
-        let mut all = Histogram::<u64>::new(2).expect("a valid precision");
-        watches.iter().for_each(|watch| all.add(&watch.latencies_ns).expect("it grows"));
+        let mut all: Vec<u32> =
+            watches.iter().flat_map(|watch| &watch.latencies_ns).copied().collect();
+        all.sort_unstable();
         let began = watches.iter().map(|watch| watch.began).min().expect("a caller");
         let ended = watches.iter().map(|watch| watch.sent).max().expect("a caller");
-        let latency_ms =
-            [0.5, 0.99, 0.999].map(|quantile| all.value_at_quantile(quantile) as f64 / 1e6);
+        let latency_ms = [0.5, 0.99, 0.999]
+            .map(|quantile| f64::from(all[(all.len() as f64 * quantile) as usize]) / 1e6);
         Measured { per_second: all.len() as f64 / (ended - began).as_secs_f64(), latency_ms }
     }
 

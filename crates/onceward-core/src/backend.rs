@@ -172,8 +172,8 @@ pub enum Swapped {
 /// A key as a backend saw it.
 #[derive(Clone, Debug)]
 pub struct Seen {
-    /// The record, unless there is none or it has expired.
-    pub record: Option<Record>,
+    /// The record, unless there is none or it has expired. Boxed, to keep futures small.
+    pub record: Option<Box<Record>>,
     /// The backend's time.
     pub now: Timestamp,
 }

@@ -59,3 +59,19 @@ pub fn decode<'a, T: Deserialize<'a>>(mut bytes: &'a [u8]) -> Result<T> {
     }
     Ok(value)
 }
+
+/// For `#[serde(with)]`: a byte array as one run of bytes, which is far quicker than byte by byte.
+pub(crate) mod array {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(crate) fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(bytes)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>, const N: usize>(
+        deserializer: D,
+    ) -> Result<[u8; N], D::Error> {
+        <&[u8]>::deserialize(deserializer)?.try_into().map_err(D::Error::custom)
+    }
+}

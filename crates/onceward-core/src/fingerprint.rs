@@ -103,9 +103,9 @@ pub enum StoredFingerprint {
     /// Imported without one. It matches every request.
     Unknown,
     /// SHA-256 of a byte string.
-    Bytes([u8; 32]),
+    Bytes(#[serde(with = "crate::codec::array")] [u8; 32]),
     /// SHA-256 of length-prefixed parts.
-    Parts([u8; 32]),
+    Parts(#[serde(with = "crate::codec::array")] [u8; 32]),
 }
 
 impl StoredFingerprint {

@@ -6,7 +6,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Names one writer of one record: a random id of the open store, then a sequence number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Token(pub [u8; 16]);
+pub struct Token(#[serde(with = "crate::codec::array")] pub [u8; 16]);
 
 /// Names one write. Versions never repeat, also after a release, an expiry or a restore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

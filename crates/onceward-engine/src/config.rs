@@ -79,8 +79,8 @@ impl Default for Config {
             transaction_bytes_max: 1 << 20,
             cap: Quota::default(),
             background_sweep: true,
-            // Many, so that one shard's index grows in microseconds even at 100M keys.
-            shards: 1024,
+            // Enough that one shard's index grows without a pause, few enough to stay in cache.
+            shards: 256,
             hash_mask: u64::MAX,
             clock: Arc::new(SystemClock),
             seed: None,

@@ -16,7 +16,7 @@ type Place = (BlockHandle, BlockKey);
 pub(crate) struct Located<'a> {
     pub(crate) shard: MutexGuard<'a, Shard>,
     pub(crate) hash: KeyHash,
-    pub(crate) archived: Option<(Place, Record)>,
+    pub(crate) archived: Option<(Place, Box<Record>)>,
 }
 
 impl Located<'_> {
@@ -24,13 +24,13 @@ impl Located<'_> {
     pub(crate) fn stored(&self, id: &RecordId) -> (Option<&Record>, Ticket) {
         match self.shard.hot(self.hash, id) {
             Some(hot) => (hot.change.entry.record(), hot.ticket),
-            None => (self.archived.as_ref().map(|(_, record)| record), Ticket::default()),
+            None => (self.archived.as_ref().map(|(_, record)| &**record), Ticket::default()),
         }
     }
 
     pub(crate) fn seen(&self, id: &RecordId, now: Timestamp) -> (Seen, Ticket) {
         let (stored, ticket) = self.stored(id);
-        (Seen { record: live(stored, now).cloned(), now }, ticket)
+        (Seen { record: live(stored, now).cloned().map(Box::new), now }, ticket)
     }
 }
 
@@ -84,12 +84,12 @@ impl Core {
         places: &[Place],
         hash: KeyHash,
         id: &RecordId,
-    ) -> Result<Option<(Place, Record)>> {
+    ) -> Result<Option<(Place, Box<Record>)>> {
         let snapshot = self.archive.snapshot()?;
         for &place in places {
             let block = snapshot.listed_block(place.1)?;
             if let Some(record) = block.find(id)? {
-                return Ok(Some((place, record)));
+                return Ok(Some((place, record.into())));
             }
             let collides =
                 |other: &Record| self.shards.collide(self.shards.hash(other.id.as_bytes()), hash);

@@ -149,13 +149,14 @@ impl Core {
                 })
             })?;
         }
+        let abandoned = backlog.changes.len() - replayed;
         let mut checkpointer = self.checkpointer.lock();
-        self.archive_backlog(&mut checkpointer, &backlog, Sweep::Skip)?;
+        self.archive_backlog(&mut checkpointer, backlog, Sweep::Skip)?;
         // A second commit puts every earlier copy of the journal two checkpoints behind, where it
         // cannot pass for one whose header was about to be written.
-        self.archive_backlog(&mut checkpointer, &Backlog::default(), Sweep::Skip)?;
+        self.archive_backlog(&mut checkpointer, Backlog::default(), Sweep::Skip)?;
         self.load_rows(&checkpointer.meta)?;
-        telemetry::recovered(replayed, backlog.changes.len() - replayed);
+        telemetry::recovered(replayed, abandoned);
         Ok(())
     }
 

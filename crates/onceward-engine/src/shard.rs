@@ -101,10 +101,18 @@ impl Shards {
 
 /// A key's newest change, until it is archived. An open claim stays for as long as it is open.
 pub(crate) struct Hot {
+    /// Repeats the change's, to spare the table a cache miss.
+    hash: KeyHash,
     pub(crate) change: Arc<Change>,
     pub(crate) ticket: Ticket,
     /// Duplicates that wait for this record to change.
     pub(crate) watchers: Option<Event>,
+}
+
+impl Hot {
+    fn is(&self, hash: KeyHash, id: Option<&RecordId>) -> bool {
+        self.hash == hash && self.change.entry.id() == id
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -125,11 +133,11 @@ pub(crate) struct Shard {
 
 impl Shard {
     pub(crate) fn hot(&self, hash: KeyHash, id: &RecordId) -> Option<&Hot> {
-        self.hot.find(hash.for_table(), |hot| hot.change.entry.id() == Some(id))
+        self.hot.find(hash.for_table(), |hot| hot.is(hash, Some(id)))
     }
 
     pub(crate) fn hot_mut(&mut self, hash: KeyHash, id: &RecordId) -> Option<&mut Hot> {
-        self.hot.find_mut(hash.for_table(), |hot| hot.change.entry.id() == Some(id))
+        self.hot.find_mut(hash.for_table(), |hot| hot.is(hash, Some(id)))
     }
 
     pub(crate) fn hot_changes(&self) -> impl Iterator<Item = &Change> {
@@ -139,11 +147,11 @@ impl Shard {
     /// Makes `change` its key's newest, and returns the one before.
     pub(crate) fn put_hot(&mut self, change: Arc<Change>, ticket: Ticket) -> Option<Hot> {
         let hash = change.hash.for_table();
-        let new = Hot { change, ticket, watchers: None };
-        match self.hot.find_mut(hash, |hot| hot.change.entry.id() == new.change.entry.id()) {
+        let new = Hot { hash: change.hash, change, ticket, watchers: None };
+        match self.hot.find_mut(hash, |hot| hot.is(new.hash, new.change.entry.id())) {
             Some(hot) => Some(std::mem::replace(hot, new)),
             None => {
-                self.hot.insert_unique(hash, new, |hot| hot.change.hash.for_table());
+                self.hot.insert_unique(hash, new, |hot| hot.hash.for_table());
                 None
             }
         }

@@ -5,7 +5,6 @@ use onceward_core::{Caller, Expect, Record, Result, Swap, Timestamp, Usage, Writ
 use crate::archive::{Fault, Summary, Update};
 use crate::catalog::BlockHandle;
 use crate::engine::Core;
-use crate::journal::Backlog;
 use crate::shard::KeyHash;
 use crate::swap::RowWrites;
 use crate::telemetry;
@@ -54,10 +53,10 @@ impl Core {
         &self,
         update: &mut Update<'_>,
         sweep: Sweep,
-        backlog: &Backlog,
+        added_bytes: u64,
         now: Timestamp,
     ) -> Result<u64, Fault> {
-        let (mut freed, mut budget_bytes) = (0, STEP_BYTES + 2 * backlog.bytes);
+        let (mut freed, mut budget_bytes) = (0, STEP_BYTES + 2 * added_bytes);
         while sweep == Sweep::OneStep && budget_bytes > 0 {
             let Some((key, handle)) = self.catalog.read().first_expired(now) else { break };
             match update.take_block(key)? {

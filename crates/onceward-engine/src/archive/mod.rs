@@ -22,7 +22,7 @@ use redb::{Database, ReadableDatabase, TableDefinition};
 pub(crate) use reserve::Reserve;
 use serde::{Deserialize, Serialize};
 pub(crate) use snapshot::Snapshot;
-pub(crate) use storage::Storage;
+pub(crate) use storage::{Pace, Storage};
 pub(crate) use update::Update;
 
 use crate::fault::{closed, damaged};

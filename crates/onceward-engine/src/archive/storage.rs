@@ -23,6 +23,14 @@ const PAGE_BYTES: usize = 4096;
 const KEPT_BYTES: usize = 1024;
 const SHIFT_BYTES: u64 = SLOTS_BYTES - PAGE_BYTES as u64;
 
+/// How many bytes a commit writes between syncs. The journal's syncs queue behind these at the
+/// device, so short ones keep claims quick, and long ones get a checkpoint done sooner.
+#[derive(Clone, Copy)]
+pub(crate) enum Pace {
+    Gentle = 64 << 10,
+    Hurried = 1 << 20,
+}
+
 pub(crate) struct Storage {
     file: NamedFile,
     pub(crate) store: StoreId,
@@ -35,6 +43,8 @@ struct Head {
     page: Vec<u8>,
     sequence: u64,
     changed: bool,
+    unsynced_bytes: usize,
+    pace: Pace,
 }
 
 impl Storage {
@@ -54,7 +64,13 @@ impl Storage {
     fn new(file: NamedFile, store: StoreId, sequence: u64, kept: &[u8], reserve: Reserve) -> Self {
         let mut page = kept.to_vec();
         page.resize(PAGE_BYTES, 0);
-        let head = Mutex::new(Head { page, sequence, changed: false });
+        let head = Mutex::new(Head {
+            page,
+            sequence,
+            changed: false,
+            unsynced_bytes: 0,
+            pace: Pace::Hurried,
+        });
         Self { file, store, reserve, head, failure: OnceLock::new() }
     }
 
@@ -91,8 +107,23 @@ impl Storage {
         }
     }
 
+    pub(crate) fn set_pace(&self, pace: Pace) {
+        self.head.lock().pace = pace;
+    }
+
+    fn keep_pace(&self, written_bytes: usize) -> Result<()> {
+        let mut head = self.head.lock();
+        head.unsynced_bytes += written_bytes;
+        if head.unsynced_bytes < head.pace as usize {
+            return Ok(());
+        }
+        head.unsynced_bytes = 0;
+        self.file.sync()
+    }
+
     fn sync(&self) -> Result<()> {
         let mut head = self.head.lock();
+        head.unsynced_bytes = 0;
         if head.changed {
             let (kept, rest) = head.page.split_at(KEPT_BYTES);
             if rest.iter().any(|&byte| byte != 0) {
@@ -151,7 +182,8 @@ impl StorageBackend for Backend {
             let sealed = page::seal(offset, data).filter(|_| offset >= PAGE_BYTES as u64);
             let sealed = sealed
                 .ok_or_else(|| damaged(self.0.path(), "redb wrote an unknown kind of page"))?;
-            self.0.with_reserve(|| self.0.file.write_at(&sealed, offset + SHIFT_BYTES))
+            self.0.with_reserve(|| self.0.file.write_at(&sealed, offset + SHIFT_BYTES))?;
+            self.0.keep_pace(data.len())
         })
     }
 }

@@ -116,16 +116,18 @@ impl Claim {
     }
 
     fn end(self, action: Result<Action>, has_result: bool) -> Op<()> {
-        Op::new(move |caller| async move {
+        Op::new(move |caller| {
             let ownership = self.ownership();
-            let ended = async {
-                ownership.ended(ownership.store.0.swap(ownership.last_swap(action?), caller).await?)
+            let submitted =
+                action.map(|action| ownership.store.0.swap(ownership.last_swap(action), caller));
+            async move {
+                let ownership = self.ownership();
+                let ended = async { ownership.ended(submitted?.await?) }.await;
+                if let (Err(error), true) = (&ended, has_result) {
+                    ownership.store.0.note_result_not_stored(&ownership.claimed.id, error);
+                }
+                ended
             }
-            .await;
-            if let (Err(error), true) = (&ended, has_result) {
-                ownership.store.0.note_result_not_stored(&ownership.claimed.id, error);
-            }
-            ended
         })
     }
 }
@@ -136,7 +138,7 @@ impl Drop for Claim {
         if let Some(keep_alive) = &ownership.store.0.keep_alive {
             keep_alive.forget(ownership);
         }
-        ownership.leave();
+        ownership.leave(Action::Abandon);
     }
 }
 

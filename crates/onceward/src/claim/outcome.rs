@@ -24,7 +24,7 @@ pub enum Outcome {
 
 /// A stored result. `Debug` does not show its bytes.
 #[derive(Clone, Debug)]
-pub struct Stored(pub(crate) Record);
+pub struct Stored(pub(crate) Box<Record>);
 
 impl Stored {
     /// The result, as its owner stored it.

@@ -50,7 +50,7 @@ struct State {
     /// The last version handed to a write, which may still be on its way.
     version: Version,
     /// The record as of the last write that kept the claim open.
-    continued: Option<Record>,
+    continued: Option<Box<Record>>,
     lease: Lease,
     phase: Phase,
 }
@@ -64,6 +64,7 @@ enum Phase {
 }
 
 impl Ownership {
+    /// For a claim that is about to be submitted.
     pub(super) fn new(
         store: Store,
         claimed: Record,
@@ -83,7 +84,7 @@ impl Ownership {
     fn next_swap(&self, state: &mut State, action: Action) -> Swap {
         state.version = state.version.next();
         let write =
-            rules::act(state.continued.as_ref().unwrap_or(&self.claimed), state.version, action);
+            rules::act(state.continued.as_deref().unwrap_or(&self.claimed), state.version, action);
         Swap::new(Expect::Held(state.version), write)
     }
 
@@ -103,11 +104,11 @@ impl Ownership {
         }
     }
 
-    /// Abandons the claim unless it has ended. It waits for nothing.
-    pub(super) fn leave(&self) {
+    /// Ends the claim unless it has ended, and waits for nothing.
+    pub(super) fn leave(&self, action: Action) {
         let mut state = self.state.lock();
         if std::mem::replace(&mut state.phase, Phase::Ended) != Phase::Ended {
-            let swap = self.next_swap(&mut state, Action::Abandon);
+            let swap = self.next_swap(&mut state, action);
             drop(state);
             drop(self.store.0.backend.swap(swap, Caller::Async));
         }
@@ -119,7 +120,7 @@ impl Ownership {
         }
         let swap =
             self.next_swap(state, Action::Continue(state.lease.to_store(&self.store.0), progress));
-        state.continued = swap.write.record().cloned();
+        state.continued = swap.write.record().cloned().map(Box::new);
         Ok(swap)
     }
 
@@ -138,7 +139,7 @@ impl Ownership {
             };
             let Swapped::Refused(seen) = store.swap(swap, caller).await? else { return Ok(()) };
             // A later write of this same owner got there first, and it holds all that this one did.
-            let overtaken = |record: Record| {
+            let overtaken = |record: Box<Record>| {
                 record.version.token == this.claimed.version.token && record.is_held(seen.now)
             };
             if seen.record.is_some_and(overtaken) { Ok(()) } else { Err(this.lost()) }

@@ -1,11 +1,12 @@
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
 use onceward_core::rules::{self, Action, Request, Verdict};
 use onceward_core::{
-    Caller, Expect, Fingerprint, Quota, Record, RecordId, Result, Seen, Span, Swap, Swapped,
-    Timestamp, Write,
+    Caller, Fingerprint, Quota, Record, RecordId, Result, Seen, Span, Swap, Swapped, Timestamp,
+    Write,
 };
 
 use super::ownership::{Lease, Ownership};
@@ -14,7 +15,6 @@ use crate::op::block_on;
 use crate::policy::Terms;
 use crate::shutdown::{Admission, delay};
 use crate::stats::Counted;
-use crate::store::Shared;
 use crate::tables::refuse_reentry;
 use crate::{Store, Tenant};
 
@@ -82,52 +82,54 @@ impl ClaimOp {
         block_on(self.outcome(Caller::Blocking))
     }
 
-    async fn outcome(self, caller: Caller) -> Result<Outcome> {
-        match self.answer(caller, true).await? {
-            Answer::Outcome(outcome) => Ok(outcome),
+    fn outcome(self, caller: Caller) -> impl Future<Output = Result<Outcome>> {
+        self.start(caller, true, |answer| match answer {
+            Answer::Outcome(outcome) => outcome,
             Answer::InDoubt(_) => unreachable!("a claim that takes over leaves nothing in doubt"),
+        })
+    }
+
+    pub(crate) fn answer(
+        self,
+        caller: Caller,
+        take_over: bool,
+    ) -> impl Future<Output = Result<Answer>> {
+        self.start(caller, take_over, |answer| answer)
+    }
+
+    /// Not an `async fn`, nor a nest of them: each would keep its own copy of the arguments, and
+    /// with a thousand callers the size of this future shows in the rate.
+    fn start<T>(
+        self,
+        caller: Caller,
+        take_over: bool,
+        convert: fn(Answer) -> T,
+    ) -> impl Future<Output = Result<T>> {
+        let mut contest = self.contest(caller, take_over);
+        async move {
+            let contest = contest.as_mut().map_err(|error| error.clone())?;
+            let answer = contest.decide().await;
+            contest.store.0.note_claim(counted(&answer), &contest.request.id);
+            answer.map(convert)
         }
     }
 
-    pub(crate) async fn answer(self, caller: Caller, take_over: bool) -> Result<Answer> {
+    fn contest(self, caller: Caller, take_over: bool) -> Result<Contest> {
         refuse_reentry()?;
         let ttl = self.ttl.map_or(Ok(self.terms.ttl), |ttl| Span::checked("TTL", ttl))?;
         let lease = self.lease.map(|lease| Span::checked("lease", lease)).transpose()?;
-        let request = Request {
-            id: self.id?,
-            fingerprint: self.fingerprint,
-            lease: None,
-            keep_abandoned: self.store.0.settings.abandoned_ttl.max(ttl),
-        };
-        let mut contest = Contest { request, lease, quota: self.terms.quota, caller, take_over };
-        let admission = Admission::new(self.store)?;
-        let store = &admission.0.0;
-        let decision = contest.decide(store, self.wait).await;
-        store.note_claim(
-            decision.as_ref().map_or(Counted::ClaimError, Decision::counted),
-            &contest.request.id,
-        );
-        Ok(match decision? {
-            Decision::Won { record, lease, abandoned_at } => {
-                let claim = Claim::new(
-                    Ownership::new(admission.0.clone(), record, ttl, lease, abandoned_at),
-                    admission,
-                );
-                Answer::Outcome(if abandoned_at.is_some() {
-                    Outcome::Recovered(claim)
-                } else {
-                    Outcome::Claimed(claim)
-                })
-            }
-            Decision::Lost(verdict, record, now) => Answer::Outcome(match verdict {
-                Verdict::Mismatch => {
-                    Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
-                }
-                Verdict::Completed => Outcome::Completed(Stored(record)),
-                Verdict::Failed => Outcome::Failed(Stored(record)),
-                Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
-                Verdict::Abandoned => return Ok(Answer::InDoubt(crate::Record::new(record, now))),
-            }),
+        let keep_abandoned = self.store.0.settings.abandoned_ttl.max(ttl);
+        let request =
+            Request { id: self.id?, fingerprint: self.fingerprint, lease, keep_abandoned };
+        Ok(Contest {
+            store: self.store,
+            request,
+            ttl,
+            lease,
+            quota: self.terms.quota,
+            wait: self.wait,
+            caller,
+            take_over,
         })
     }
 }
@@ -141,91 +143,128 @@ impl IntoFuture for ClaimOp {
     }
 }
 
+fn counted(answer: &Result<Answer>) -> Counted {
+    match answer {
+        Ok(Answer::Outcome(Outcome::Claimed(_))) => Counted::Claimed,
+        Ok(Answer::Outcome(Outcome::Recovered(_))) => Counted::Recovered,
+        Ok(Answer::Outcome(Outcome::Completed(_) | Outcome::Failed(_))) => Counted::Replayed,
+        Ok(Answer::Outcome(Outcome::InProgress(_))) => Counted::InProgress,
+        Ok(Answer::Outcome(Outcome::Mismatch(_))) => Counted::Mismatched,
+        Ok(Answer::InDoubt(_)) => Counted::InDoubt,
+        Err(_) => Counted::ClaimError,
+    }
+}
+
 struct Contest {
+    store: Store,
     request: Request,
+    ttl: Span,
     lease: Option<Span>,
     quota: Quota,
+    wait: Duration,
     caller: Caller,
     take_over: bool,
 }
 
-enum Decision {
-    Won { record: Record, lease: Lease, abandoned_at: Option<Timestamp> },
-    Lost(Verdict, Record, Timestamp),
-}
-
-impl Decision {
-    fn counted(&self) -> Counted {
-        match self {
-            Self::Won { abandoned_at: None, .. } => Counted::Claimed,
-            Self::Won { .. } => Counted::Recovered,
-            Self::Lost(Verdict::Mismatch, ..) => Counted::Mismatched,
-            Self::Lost(Verdict::Completed | Verdict::Failed, ..) => Counted::Replayed,
-            Self::Lost(Verdict::Busy, ..) => Counted::InProgress,
-            Self::Lost(Verdict::Abandoned, ..) => Counted::InDoubt,
-        }
-    }
-}
-
 impl Contest {
-    async fn decide(&mut self, store: &Shared, wait: Duration) -> Result<Decision> {
-        let (mut abandoned, mut may_wait, mut deadline) = (None::<Record>, !wait.is_zero(), None);
+    async fn decide(&mut self) -> Result<Answer> {
+        let (mut abandoned, mut may_wait, mut deadline) = (None, !self.wait.is_zero(), None);
         loop {
-            let lease = Lease::starting_now(self.lease, store);
-            self.request.lease = lease.to_store(store);
-            let (expect, record) =
-                rules::claim(&self.request, store.tokens.mint(), abandoned.as_ref());
-            let swap = Swap { expect, write: Write::Put(record.clone()), quota: self.quota };
-            let mut undo = Undo { store, record: &record, armed: true };
-            let swapped = store.swap(swap, self.caller).await;
-            undo.armed = swapped.as_ref().is_err_and(|error| error.may_have_committed());
-            drop(undo);
-            let abandoned_at = abandoned.take().map(|earlier| earlier.held_until());
-            let (record, now) = match swapped? {
-                Swapped::Applied(written_at) => {
-                    return Ok(Decision::Won {
-                        record: Record { written_at, ..record },
-                        lease,
-                        abandoned_at,
-                    });
+            let (bid, reply) = self.submit(abandoned.take())?;
+            let (record, now) = match reply.await {
+                Ok(Swapped::Applied(written_at)) => {
+                    return Ok(Answer::Outcome(bid.won(written_at)));
                 }
-                Swapped::Refused(Seen { record: Some(record), now }) => (record, now),
-                Swapped::Refused(Seen { record: None, .. }) => continue,
+                Ok(Swapped::Refused(Seen { record, now })) => {
+                    bid.lost();
+                    let Some(record) = record else { continue };
+                    (record, now)
+                }
+                Err(error) => {
+                    if !error.may_have_committed() {
+                        bid.lost();
+                    }
+                    return Err(error);
+                }
             };
-            match rules::judge(&record, now, self.request.fingerprint) {
-                Verdict::Abandoned if self.take_over => abandoned = Some(record),
-                Verdict::Busy if may_wait => {
-                    let deadline = deadline.get_or_insert_with(|| delay(wait));
-                    let timed_out = async {
-                        deadline.await;
-                        false
-                    };
-                    let changed = async {
-                        store.backend.changed(&record).await;
-                        true
-                    };
-                    may_wait = or(timed_out, changed).await;
-                    store.open_claims.check()?;
-                }
-                verdict => return Ok(Decision::Lost(verdict, record, now)),
-            }
+            return Ok(Answer::Outcome(
+                match rules::judge(&record, now, self.request.fingerprint) {
+                    Verdict::Abandoned if self.take_over => {
+                        abandoned = Some(record);
+                        continue;
+                    }
+                    Verdict::Busy if may_wait => {
+                        let deadline = deadline.get_or_insert_with(|| delay(self.wait));
+                        let changed = self.store.0.backend.changed(&record);
+                        may_wait = or(
+                            async {
+                                deadline.await;
+                                false
+                            },
+                            async {
+                                changed.await;
+                                true
+                            },
+                        )
+                        .await;
+                        continue;
+                    }
+                    Verdict::Abandoned => {
+                        return Ok(Answer::InDoubt(crate::Record::new(record, now)));
+                    }
+                    Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
+                    Verdict::Mismatch => {
+                        Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
+                    }
+                    Verdict::Completed => Outcome::Completed(Stored(record)),
+                    Verdict::Failed => Outcome::Failed(Stored(record)),
+                },
+            ));
         }
+    }
+
+    fn submit(
+        &mut self,
+        abandoned: Option<Box<Record>>,
+    ) -> Result<(Bid, impl Future<Output = Result<Swapped>> + use<>)> {
+        let (admission, store) = (Admission::new(self.store.clone())?, &self.store.0);
+        let lease = Lease::starting_now(self.lease, store);
+        self.request.lease = lease.to_store(store);
+        let (expect, record) =
+            rules::claim(&self.request, store.tokens.mint(), abandoned.as_deref());
+        let swap = Swap { expect, write: Write::Put(record.clone()), quota: self.quota };
+        let abandoned_at = abandoned.map(|earlier| earlier.held_until());
+        let bid = Bid(Some((
+            Ownership::new(self.store.clone(), record, self.ttl, lease, abandoned_at),
+            admission,
+        )));
+        Ok((bid, store.swap(swap, self.caller)))
     }
 }
 
-/// Takes back a claim that nobody will hear of, because its future was dropped or its reply lost.
-struct Undo<'a> {
-    store: &'a Shared,
-    record: &'a Record,
-    armed: bool,
+/// A claim on its way. Dropping it takes back a claim that nobody will hear of, because its future
+/// was dropped or its reply was lost.
+struct Bid(Option<(Arc<Ownership>, Admission)>);
+
+impl Bid {
+    fn won(mut self, written_at: Timestamp) -> Outcome {
+        let (mut ownership, admission) = self.0.take().expect("armed until it is decided");
+        let owned = Arc::get_mut(&mut ownership).expect("not shared yet");
+        owned.claimed.written_at = written_at;
+        let outcome =
+            if owned.abandoned_at.is_some() { Outcome::Recovered } else { Outcome::Claimed };
+        outcome(Claim::new(ownership, admission))
+    }
+
+    fn lost(mut self) {
+        self.0 = None;
+    }
 }
 
-impl Drop for Undo<'_> {
+impl Drop for Bid {
     fn drop(&mut self) {
-        if self.armed {
-            let version = self.record.version.next();
-            let write = rules::act(self.record, version, Action::Release);
-            drop(self.store.backend.swap(Swap::new(Expect::Held(version), write), Caller::Async));
+        if let Some((ownership, _)) = &self.0 {
+            ownership.leave(Action::Release);
         }
     }
 }

@@ -24,8 +24,8 @@ pub enum Status {
 }
 
 impl Record {
-    pub(crate) fn new(inner: onceward_core::Record, read_at: Timestamp) -> Self {
-        Self { inner: Box::new(inner), read_at }
+    pub(crate) fn new(inner: impl Into<Box<onceward_core::Record>>, read_at: Timestamp) -> Self {
+        Self { inner: inner.into(), read_at }
     }
 
     /// The tenant's name.

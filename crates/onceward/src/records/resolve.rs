@@ -84,7 +84,7 @@ impl Store {
                         format!("{:?} has changed since it was read", record.id),
                     )
                 };
-                version = seen.record.filter(same_work).ok_or_else(changed)?.version;
+                version = seen.record.filter(|now| same_work(now)).ok_or_else(changed)?.version;
             }
             Ok(())
         })
