@@ -3,6 +3,7 @@
 use onceward::{ErrorKind, ManualClock, Store, internal};
 use onceward_testkit::claimed;
 use onceward_testkit::damage::{Ending, Specimen, Verdict, flip_bits};
+use onceward_testkit::dice::Dice;
 use onceward_testkit::disk::SimDisk;
 
 use crate::support::*;
@@ -69,6 +70,38 @@ fn a_file_that_is_truncated_removed_older_or_foreign_is_refused() {
             }
         }
     }
+}
+
+#[test]
+fn salvage_saves_all_that_the_damage_did_not_touch() {
+    for ending in [Ending::Closed, Ending::Killed] {
+        let specimen = Specimen::new(ending);
+        let (whole, lacking) = specimen.salvage(&specimen.disk);
+        assert_eq!((whole.records, whole.rows, whole.losses, lacking), (96, 24, vec![], 0));
+
+        let disk = specimen.disk.fork();
+        disk.flip("archive", offset_of(&disk.contents("archive"), "result 10;"), 1);
+        let (report, lacking) = specimen.salvage(&disk);
+        assert!((1..=8).contains(&lacking), "one block holds {lacking} keys");
+        assert_eq!((report.lost_records, report.records), (lacking as u64, 96 - lacking as u64));
+    }
+    let specimen = Specimen::new(Ending::Killed);
+    for key in [80, 101, 119] {
+        let disk = specimen.disk.fork();
+        disk.flip("journal", offset_of(&disk.contents("journal"), &format!("result {key};")), 1);
+        assert_eq!(specimen.salvage(&disk).1, 1);
+    }
+}
+
+#[test]
+fn salvage_admits_each_loss() {
+    onceward_testkit::damage::hush_redb_panics();
+    let specimens = [Ending::Closed, Ending::Killed].map(Specimen::new);
+    let with_losses = (0..150).filter(|&seed| {
+        let specimen = &specimens[seed as usize % 2];
+        specimen.salvage(&specimen.mangled(&mut Dice::seeded(seed), &["archive", "journal"])).1 > 0
+    });
+    assert!(with_losses.count() > 10);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use onceward_testkit::{claimed, fingerprint, poll_once, small_config};
 use crate::support::*;
 
 /// Holds each journal sync until it is told its fate, or until the sender is dropped.
-fn stall_syncs(disk: &SimDisk) -> (Receiver<()>, Sender<Option<Fault>>) {
+pub fn stall_syncs(disk: &SimDisk) -> (Receiver<()>, Sender<Option<Fault>>) {
     let ((arrive, arrived), (decide, decided)) = (crossbeam_channel::unbounded(), bounded(0));
     disk.set_hook(move |operation, file| {
         let stalls = (operation, file) == (Operation::Sync, "journal") && arrive.send(()).is_ok();

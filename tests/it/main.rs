@@ -1,19 +1,25 @@
 //! All integration tests, in one binary so that they link once.
 
 mod claims;
+mod cli;
 mod closing;
 mod consumer;
 mod damage;
 mod disk_faults;
 mod expiry;
 mod fingerprints;
+mod fixtures;
 mod full_disk;
+mod fuzz_seeds;
+mod http;
 mod kill;
 mod ledger;
 mod model;
 mod opening;
+mod payments;
 mod quotas;
 mod run;
+mod shared;
 mod simulator;
 mod stress;
 mod support;

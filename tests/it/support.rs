@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
@@ -107,6 +108,38 @@ impl Process {
         drop(self);
         printed.extend(lines);
         printed
+    }
+}
+
+/// Runs the operator's tool.
+pub fn tool<const N: usize>(arguments: [&dyn AsRef<OsStr>; N]) -> ToolRun {
+    let output = Command::new(env!("CARGO_BIN_EXE_tool")).args(arguments).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    ToolRun {
+        code: output.status.code().unwrap(),
+        out: text(output.stdout),
+        err: text(output.stderr),
+    }
+}
+
+#[derive(Debug)]
+pub struct ToolRun {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl ToolRun {
+    /// Each line of a run that must have succeeded.
+    #[track_caller]
+    pub fn json(&self) -> Vec<serde_json::Value> {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_failed(&self, code: i32, cause: &str) {
+        assert!(self.code == code && self.err.contains(cause), "{self:?}");
     }
 }
 

@@ -36,6 +36,8 @@ enum Args {
     },
     /// Spread a million keys over this many tenants, and report memory
     Tenants { tenants: u64 },
+    /// Print the rate of fresh claims, to compare builds with and without the feature `telemetry`
+    Rate,
     /// The process that `grow` kills
     #[command(hide = true)]
     Fill { directory: PathBuf, millions: u64 },
@@ -131,12 +133,27 @@ fn tenants(tenants: u64) {
     println!("a million keys of {tenants} tenants: memory {:.0} MB", megabytes("VmRSS:"));
 }
 
+fn rate() {
+    #[cfg(feature = "telemetry")]
+    {
+        let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().install_recorder();
+        recorder.expect("the first recorder");
+        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    }
+    let rates = [Callers::Threads(64), Callers::Tasks(1024)].map(|callers| {
+        let load = Load::new(callers, Mix::Fresh, 256, Until::Elapsed(Duration::from_secs(2)));
+        format!("{callers}: {:.0}", load.run(&Onceward::new(Store::builder())).per_second)
+    });
+    println!("{}", rates.join(", "));
+}
+
 fn main() {
     match Args::parse() {
         Args::Grow { millions, keep: Some(directory) } => grow(&directory, millions),
         Args::Grow { millions, keep: None } => grow(onceward_benches::scratch().path(), millions),
         Args::Churn { seconds, no_expiry } => churn(Duration::from_secs(seconds), !no_expiry),
         Args::Tenants { tenants: count } => tenants(count.max(1)),
+        Args::Rate => rate(),
         Args::Fill { directory, millions } => fill(&directory, millions),
     }
 }

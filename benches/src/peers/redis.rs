@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use redis::aio::MultiplexedConnection;
+use redis::aio::{ConnectionLike, MultiplexedConnection};
 use redis::{AsyncConnectionConfig, Client, Cmd};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -22,7 +22,6 @@ pub enum AppendFsync {
 
 pub struct Redis {
     server: Child,
-    pub url: String,
     pub client: Client,
     _directory: TempDir,
 }
@@ -60,7 +59,6 @@ impl Redis {
         let redis = Self {
             server,
             client: Client::open(url.as_str()).expect("a valid URL"),
-            url,
             _directory: directory,
         };
         let answers = |_| {
@@ -74,21 +72,26 @@ impl Redis {
         assert!((0..500).any(answers), "redis-server did not start");
         redis
     }
+}
 
-    pub async fn multiplexed(&self) -> MultiplexedConnection {
-        let config =
-            AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(4096);
-        self.client
-            .get_multiplexed_async_connection_with_config(&config)
-            .await
-            .expect("a connection")
-    }
+pub async fn multiplexed(client: &Client) -> MultiplexedConnection {
+    let config =
+        AsyncConnectionConfig::new().set_response_timeout(None).set_pipeline_buffer_size(4096);
+    client.get_multiplexed_async_connection_with_config(&config).await.expect("a connection")
 }
 
 impl Drop for Redis {
     fn drop(&mut self) {
         let _ = self.server.kill();
         let _ = self.server.wait();
+    }
+}
+
+/// Claims and completes over any kind of connection.
+pub async fn request(mut connection: impl ConnectionLike + Send + Sync, key: &Key, result: &[u8]) {
+    let old = claim(key).query_async::<Option<Vec<u8>>>(&mut connection).await;
+    if old.expect("a claim").is_none() {
+        complete(key, result).exec_async(&mut connection).await.expect("a completion");
     }
 }
 
@@ -115,22 +118,12 @@ impl Peer for Redis {
     }
 
     fn for_tasks(&self, runtime: &Runtime) -> Option<Arc<dyn AsyncRequest>> {
-        Some(Arc::new(runtime.block_on(self.multiplexed())))
+        Some(Arc::new(runtime.block_on(multiplexed(&self.client))))
     }
 }
 
 impl AsyncRequest for MultiplexedConnection {
     fn send<'a>(&'a self, key: &'a Key, result: &'a [u8]) -> BoxFuture<'a, ()> {
-        let mut connection = self.clone();
-        Box::pin(async move {
-            if claim(key)
-                .query_async::<Option<Vec<u8>>>(&mut connection)
-                .await
-                .expect("a claim")
-                .is_none()
-            {
-                complete(key, result).exec_async(&mut connection).await.expect("a completion");
-            }
-        })
+        Box::pin(request(self.clone(), key, result))
     }
 }

@@ -18,9 +18,9 @@ pub fn ready<T: Send + 'static>(result: Result<T>) -> Reply<T> {
 
 /// Stores records and compares them. It knows none of the [rules](crate::rules).
 ///
-/// No answer reveals a write that is not durable, and swaps on one key take effect in the order
-/// of their calls.
-pub trait Backend: Send + Sync + 'static {
+/// No answer reveals a write that is not durable. An owner's swaps take effect in the order of
+/// their calls, and before any later call on the key.
+pub trait Backend: std::any::Any + Send + Sync + 'static {
     /// Reads a key.
     fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen>;
 

@@ -22,16 +22,26 @@ pub enum NullMembers {
 
 /// The canonical bytes of `text`, unless it is not JSON or nests too deep.
 pub fn canonical(text: &[u8], nulls: NullMembers) -> Option<Vec<u8>> {
+    canonical_with(text, nulls, &|_| true)
+}
+
+/// The same, with only those top-level members whose name `counts`.
+pub fn canonical_with(
+    text: &[u8],
+    nulls: NullMembers,
+    counts: &dyn Fn(&str) -> bool,
+) -> Option<Vec<u8>> {
     // Validated first, so the walk below need only find where each token ends.
     serde_json::from_slice::<IgnoredAny>(text).ok()?;
     let mut out = Vec::with_capacity(text.len());
-    Walk { rest: text, nulls }.value(&mut out, DEPTH_MAX)?;
+    Walk { rest: text, nulls, counts }.value(&mut out, DEPTH_MAX)?;
     Some(out)
 }
 
 struct Walk<'a> {
     rest: &'a [u8],
     nulls: NullMembers,
+    counts: &'a dyn Fn(&str) -> bool,
 }
 
 impl<'a> Walk<'a> {
@@ -79,7 +89,9 @@ impl<'a> Walk<'a> {
         while !self.eat(b'}') {
             let (name, start) = (self.string()?, values.len());
             self.value(&mut values, depth_left)?;
-            if self.nulls == NullMembers::Keep || values[start..] != *b"n" {
+            let counts =
+                depth_left < DEPTH_MAX - 1 || (self.counts)(&String::from_utf8_lossy(&name));
+            if counts && (self.nulls == NullMembers::Keep || values[start..] != *b"n") {
                 members.push((name, start..values.len()));
             }
         }

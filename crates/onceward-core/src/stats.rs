@@ -1,20 +1,24 @@
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::Usage;
 
 /// A backend's state at one moment.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct BackendStats {
     /// What all tenants hold.
     pub usage: Usage,
     /// The age of the oldest open claim.
     pub oldest_open_claim: Option<Duration>,
+    /// Whether a write is known to be on a disk before it is answered.
+    pub synced: bool,
     /// Present for the embedded engine.
     pub engine: Option<EngineStats>,
 }
 
 /// What only the embedded engine can tell. Totals count from the opening of the store.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct EngineStats {
     /// Disk blocks that the store's files take, in bytes.
     pub disk_bytes: u64,

@@ -7,6 +7,7 @@ use onceward_core::{
     Scan, Seen, Swap, Swapped, TableBackend, TenantName, Timestamp, Uncertain, Usage, ready,
 };
 
+use crate::config::Durability;
 use crate::engine::{Core, Engine};
 use crate::fault::worker_panicked;
 use crate::lookup::Located;
@@ -99,6 +100,7 @@ impl Core {
         Ok(BackendStats {
             usage: self.ledger.lock().total,
             oldest_open_claim,
+            synced: self.config.durability == Durability::Synced,
             engine: Some(engine),
         })
     }

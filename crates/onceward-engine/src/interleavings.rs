@@ -168,7 +168,10 @@ impl World {
     }
 
     fn read(&self, key: &str) -> Option<Record> {
-        block_on(self.engine.load(&request(key).id, Caller::Blocking)).unwrap().record
+        block_on(self.engine.load(&request(key).id, Caller::Blocking))
+            .unwrap()
+            .record
+            .map(|record| *record)
     }
 
     fn assert_holds(&self, keys: u64) {

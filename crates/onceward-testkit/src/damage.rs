@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
-use onceward::{Error, ErrorKind, Result, Store, internal};
-use onceward_engine::{Step, Threads};
+use onceward::{Error, ErrorKind, Result, Status, Store, internal};
+use onceward_engine::{Progress, Salvaged, Step, Threads, salvage};
 
 use crate::dice::Dice;
 use crate::disk::SimDisk;
@@ -123,16 +123,28 @@ impl Specimen {
         verdict
     }
 
-    /// How many of its keys a store made from it has right, and how many it lacks.
-    pub fn compare(&self, store: &Store) -> (usize, usize) {
-        let found = (0..KEYS)
-            .map(|key| (read_key(store, key).expect("a healthy store").0, &self.answers[key].0));
-        found.filter(|(_, expected)| expected.is_some()).fold(
-            (0, 0),
-            |(right, lacking), (found, expected)| {
-                if found == *expected { (right + 1, lacking) } else { (right, lacking + 1) }
-            },
-        )
+    /// Salvages a damaged copy. The new store must give no wrong result, and lack nothing unless
+    /// the report admits a loss. Returns the report, and how many answers are missing or stale.
+    pub fn salvage(&self, disk: &SimDisk) -> (Salvaged, usize) {
+        let copy = SimDisk::new(0);
+        let report = salvage(disk.fork(), &copy, &(Arc::new(|_, _| {}) as Progress));
+        let report = report.expect("a salvage reports damage, and does not fail of it");
+        let store = self.open(&copy).expect("a salvaged store opens");
+        let mut lacking = 0;
+        for (key, expected) in self.answers.iter().enumerate() {
+            let found = read_key(&store, key).expect("a salvaged store is whole");
+            if found != *expected {
+                assert!(!report.losses.is_empty(), "key {key} was lost without a word");
+                let is_finished = matches!(
+                    found.0.as_ref().map(View::status),
+                    Some(Status::Completed | Status::Failed)
+                );
+                assert!(!is_finished || found.0 == expected.0, "key {key} has a wrong result");
+                assert!(found.1.is_none() || found.1 == expected.1, "row {key} is wrong");
+                lacking += 1;
+            }
+        }
+        (report, lacking)
     }
 
     /// A copy with several kinds of damage at once.

@@ -4,6 +4,7 @@ pub mod conformance;
 pub mod damage;
 pub mod dice;
 pub mod disk;
+pub mod fuzz;
 pub mod model;
 pub mod sim;
 mod support;

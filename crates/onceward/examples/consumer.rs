@@ -124,7 +124,7 @@ fn run(args: Args) -> Result<[u64; 4], Box<dyn Error>> {
         return consume(&Store::in_memory()?, SAMPLE.as_bytes(), 1);
     };
     let file = File::open(&path).map_err(|error| format!("cannot open {path:?}: {error}"))?;
-    consume(&Store::open(data)?, BufReader::new(file), WORKERS)
+    consume(&Store::builder().admin_socket(true).open(data)?, BufReader::new(file), WORKERS)
 }
 
 fn main() -> ExitCode {

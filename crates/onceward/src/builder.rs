@@ -6,6 +6,7 @@ use onceward_core::{ManualClock, Result, Span};
 use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
 use onceward_engine::{Config, Engine};
 
+use crate::admin::Listener;
 use crate::limits::Limits;
 use crate::policy::{Quota, Terms};
 use crate::store::{Settings, Store};
@@ -48,9 +49,10 @@ pub struct Builder {
     abandoned_ttl: Duration,
     tenant_quota: Quota,
     pub(crate) store_quota: Quota,
-    limits: Limits,
+    pub(crate) limits: Limits,
     durability: Durability,
     lock_wait: Duration,
+    admin_socket: bool,
     reserve_bytes: Option<u64>,
     pub(crate) background_sweep: bool,
     pub(crate) clock: Option<ManualClock>,
@@ -66,6 +68,7 @@ impl Default for Builder {
             limits: Limits::default(),
             durability: Durability::Synced,
             lock_wait: Duration::ZERO,
+            admin_socket: false,
             reserve_bytes: None,
             background_sweep: true,
             clock: None,
@@ -131,6 +134,12 @@ impl Builder {
         Self { lock_wait, ..self }
     }
 
+    /// Whether the `onceward` tool can work on the store while it is open, through a Unix socket in
+    /// its directory. Only the user who runs the service, and root, can connect. Off by default.
+    pub fn admin_socket(self, admin_socket: bool) -> Self {
+        Self { admin_socket, ..self }
+    }
+
     /// Disk space set aside so that open claims can complete when the disk is full. The default,
     /// 16 MiB at the default limits, covers 4 MiB of results beyond a full journal.
     pub fn disk_reserve_bytes(self, bytes: u64) -> Self {
@@ -160,7 +169,12 @@ impl Builder {
     /// [`Damaged`]: crate::ErrorKind::Damaged
     /// [`InvalidInput`]: crate::ErrorKind::InvalidInput
     pub fn open(self, directory: impl AsRef<Path>) -> Result<Store> {
-        self.open_in(&OsDirectory::new(directory.as_ref()), |_| {})
+        let store = self.open_in(&OsDirectory::new(directory.as_ref()), |_| {})?;
+        if self.admin_socket {
+            let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0))?;
+            *store.0.admin_socket.lock() = Some(listener);
+        }
+        Ok(store)
     }
 
     /// A store that lives in memory and is gone when dropped, for tests. It runs the same engine.

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use onceward_core::rules::Action;
-use onceward_core::{Backend, Caller, Error, ErrorKind, Quota, Result, Swap, Swapped};
+use onceward_core::{Backend, Caller, Error, ErrorKind, Quota, Result, Swap};
 use onceward_engine::fs::Directory;
 use onceward_engine::{Config, Engine};
 
+pub use crate::admin::{Client, Request, Response, Settlement, Snapshot, execute};
 pub use crate::claim::Answer;
-use crate::{Attempt, Builder, Claim, ClaimOp, Store};
+use crate::{Attempt, Builder, Claim, ClaimOp, Op, Store};
 
 /// The settings that a shared backend must honour itself.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +18,8 @@ pub struct BackendSettings {
     pub cap: Quota,
     /// Whether to sweep without being asked.
     pub background_sweep: bool,
+    /// The most that a tenant's name and a key take together.
+    pub id_bytes_max: usize,
 }
 
 /// Checks the settings for use with a shared backend.
@@ -28,7 +31,11 @@ pub fn backend_settings(builder: &Builder) -> Result<BackendSettings> {
             "a shared backend runs on its server's clock",
         ));
     }
-    Ok(BackendSettings { cap: builder.store_quota.0, background_sweep: builder.background_sweep })
+    Ok(BackendSettings {
+        cap: builder.store_quota.0,
+        background_sweep: builder.background_sweep,
+        id_bytes_max: builder.limits.tenant + builder.limits.key,
+    })
 }
 
 /// A store on a shared backend.
@@ -70,18 +77,20 @@ pub fn backend(claim: &Claim) -> &dyn Backend {
     &*claim.ownership().store.0.backend
 }
 
-/// The swap that completes the claim, for the caller to run in a transaction of its own.
+/// The swap that completes the claim, for the caller to run in a transaction of its own. The claim
+/// stays armed, so that it is abandoned unless the transaction commits.
 pub fn completion(claim: &Claim, result: &[u8]) -> Result<Swap> {
     Ok(claim.ownership().last_swap(claim.result_action(result, Action::Complete)?))
 }
 
-/// Turns the answer to that swap into an error if the claim was lost. The claim stays armed, so
-/// that it is abandoned unless the transaction commits.
-pub fn check_completion(claim: &Claim, swapped: &Swapped) -> Result<()> {
-    match swapped {
-        Swapped::Applied(_) => Ok(()),
-        Swapped::Refused(_) => Err(claim.ownership().lost()),
-    }
+/// The error for a claim whose write was refused.
+pub fn lost(claim: &Claim) -> Error {
+    claim.ownership().lost()
+}
+
+/// An operation that runs `work`.
+pub fn op<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> Op<T> {
+    Op::new(|_| work)
 }
 
 /// Runs a future on this thread.

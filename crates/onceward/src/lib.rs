@@ -26,6 +26,9 @@
 //! `.blocking()`. [`Tenant::run`] wraps the steps above in one typed call, and
 //! [`Claim::complete_with`] commits your own data together with the result.
 //!
+//! # Features
+//! `metrics` and `tracing` report to the crates of those names. Both are off by default.
+//!
 //! # Guarantees
 //! 1. **One owner.** Of all callers that race for a tenant's key, exactly one gets the claim.
 //! 2. **Acknowledged means durable.** A call that returned `Ok` survives a power cut, and no answer
@@ -36,6 +39,7 @@
 //! 5. **Damage is an error**, never a missing key or a wrong result.
 //! 6. **Tenants are apart.** They cannot see each other, and quotas bound each one.
 
+mod admin;
 mod builder;
 mod claim;
 #[doc(hidden)]

@@ -45,6 +45,7 @@ impl CloseOp {
                 claims.count.load(SeqCst)
             };
             let left = or(claims.none_left(), timed_out).await;
+            drop(self.store.0.admin_socket.lock().take());
             self.store.0.backend.close().await?;
             if left > 0 {
                 let message = format!(

@@ -30,6 +30,9 @@ pub struct Stats {
     pub usage: Usage,
     /// The age of the oldest open claim.
     pub oldest_open_claim: Option<Duration>,
+    /// Whether a write is known to be on a disk before it is answered. Not so in
+    /// [relaxed mode](crate::Durability::Relaxed), or on a server that does not say that it syncs.
+    pub synced: bool,
     /// Claims of a new key.
     pub claimed: u64,
     /// Claims that took over from a vanished owner.
@@ -68,12 +71,13 @@ pub struct Stats {
 }
 
 impl Stats {
-    pub(crate) fn new(counters: &Counters, backend: BackendStats) -> Self {
+    pub(crate) fn new(counts: Counts, backend: BackendStats) -> Self {
         let engine = backend.engine.unwrap_or_default();
-        let count = |event| counters.get(event);
+        let count = |event: Counted| counts.0[event as usize];
         Self {
             usage: Usage::new(backend.usage),
             oldest_open_claim: backend.oldest_open_claim,
+            synced: backend.synced,
             claimed: count(Counted::Claimed),
             recovered: count(Counted::Recovered),
             replayed: count(Counted::Replayed),
@@ -114,15 +118,21 @@ pub(crate) enum Counted {
     ResultNotStored,
 }
 
+const COUNTERS: usize = Counted::ResultNotStored as usize + 1;
+
 #[derive(Default)]
-pub(crate) struct Counters([AtomicU64; Counted::ResultNotStored as usize + 1]);
+pub(crate) struct Counters([AtomicU64; COUNTERS]);
+
+/// The counters at one moment.
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
+pub struct Counts([u64; COUNTERS]);
 
 impl Counters {
     pub(crate) fn add(&self, event: Counted) {
         self.0[event as usize].fetch_add(1, Relaxed);
     }
 
-    fn get(&self, event: Counted) -> u64 {
-        self.0[event as usize].load(Relaxed)
+    pub(crate) fn read(&self) -> Counts {
+        Counts(self.0.each_ref().map(|counter| counter.load(Relaxed)))
     }
 }

@@ -9,14 +9,14 @@ use onceward_core::{
 };
 use onceward_engine::Engine;
 use onceward_engine::fs::OsDirectory;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use crate::claim::KeepAlive;
 use crate::limits::Limits;
 use crate::policy::{Policy, Terms};
 use crate::shutdown::{CloseOp, OpenClaims};
 use crate::stats::{Counters, Stats};
-use crate::{Builder, Op, Tenant};
+use crate::{Builder, Op, Tenant, admin, telemetry};
 
 /// A store of idempotency records. Clones share it.
 ///
@@ -33,6 +33,8 @@ pub(crate) struct Settings {
 }
 
 pub(crate) struct Shared {
+    /// First, so that the socket is gone before the directory is unlocked.
+    pub(crate) admin_socket: Mutex<Option<admin::Listener>>,
     pub(crate) backend: Arc<dyn Backend>,
     engine: Option<Arc<Engine>>,
     pub(crate) settings: Settings,
@@ -66,6 +68,7 @@ impl Store {
     ) -> Result<Self> {
         let keep_alive = backend.liveness_lease().map(KeepAlive::start).transpose()?;
         Ok(Self(Arc::new(Shared {
+            admin_socket: Mutex::default(),
             backend,
             engine,
             settings,
@@ -118,12 +121,15 @@ impl Store {
         Op::new(|_| async move { store.0.backend.sweep().await })
     }
 
-    /// What the store holds, and what it has done since it was opened.
+    /// What the store holds, and what it has done since it was opened. With the `metrics` feature,
+    /// this also sets the gauges. On a shared backend it counts the server's records, in pages.
     pub fn stats(&self) -> Op<Stats> {
         let store = self.clone();
-        Op::new(
-            |_| async move { Ok(Stats::new(&store.0.counters, store.0.backend.stats().await?)) },
-        )
+        Op::new(|_| async move {
+            let stats = Stats::new(store.0.counters.read(), store.0.backend.stats().await?);
+            telemetry::set_gauges(&stats);
+            Ok(stats)
+        })
     }
 
     /// Succeeds if the store would take a new claim, and otherwise says why not.
@@ -184,7 +190,7 @@ impl Shared {
     }
 
     /// Submits a swap. A backend that sends it again after a lost reply finds the first copy in
-    /// its way, which is a success.
+    /// its way, which is a success unless its lease has run out meanwhile.
     pub(crate) fn swap(
         &self,
         swap: Swap,
@@ -197,6 +203,7 @@ impl Shared {
             if let Swapped::Refused(seen) = &swapped
                 && let Some(own) =
                     seen.record.as_ref().filter(|record| Some(record.version) == version)
+                && (!own.is_open() || own.is_held(seen.now))
             {
                 return Ok(Swapped::Applied(own.written_at));
             }

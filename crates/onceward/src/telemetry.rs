@@ -1,16 +1,78 @@
-//! What the store reports about claims.
+//! What the store reports about claims, in its stats and behind the `metrics` and `tracing`
+//! features. No label comes from a caller, and no event shows a result.
+#![cfg_attr(not(all(feature = "metrics", feature = "tracing")), allow(unused_variables))]
 
 use onceward_core::{Error, RecordId};
 
+use crate::Stats;
 use crate::stats::Counted;
 use crate::store::Shared;
 
 impl Shared {
-    pub(crate) fn note_claim(&self, outcome: Counted, _id: &RecordId) {
-        self.counters.add(outcome);
+    pub(crate) fn note_claim(&self, outcome: Counted, id: &RecordId, error: Option<&Error>) {
+        self.count(outcome);
+        #[cfg(feature = "tracing")]
+        match (outcome, error) {
+            (_, Some(error)) => tracing::warn!(target: "onceward", ?id, %error, "a claim failed"),
+            (Counted::Recovered | Counted::InDoubt, _) => {
+                tracing::warn!(target: "onceward", ?id, ?outcome, "an earlier owner vanished");
+            }
+            (Counted::Mismatched, _) => {
+                tracing::info!(target: "onceward", ?id, "a key was reused for another request");
+            }
+            _ => tracing::trace!(target: "onceward", ?id, ?outcome, "claim"),
+        }
     }
 
-    pub(crate) fn note_result_not_stored(&self, _id: &RecordId, _error: &Error) {
-        self.counters.add(Counted::ResultNotStored);
+    pub(crate) fn note_result_not_stored(&self, id: &RecordId, error: &Error) {
+        self.count(Counted::ResultNotStored);
+        #[cfg(feature = "tracing")]
+        tracing::error!(target: "onceward", ?id, %error, "work was done, but its result was not stored");
+    }
+
+    fn count(&self, event: Counted) {
+        self.counters.add(event);
+        // A literal label lets the macro build and hash its key once.
+        #[cfg(feature = "metrics")]
+        match event {
+            Counted::Claimed => metrics::counter!("onceward_claims_total", "outcome" => "claimed"),
+            Counted::Recovered => {
+                metrics::counter!("onceward_claims_total", "outcome" => "recovered")
+            }
+            Counted::Replayed => {
+                metrics::counter!("onceward_claims_total", "outcome" => "replayed")
+            }
+            Counted::InProgress => {
+                metrics::counter!("onceward_claims_total", "outcome" => "in_progress")
+            }
+            Counted::InDoubt => metrics::counter!("onceward_claims_total", "outcome" => "in_doubt"),
+            Counted::Mismatched => {
+                metrics::counter!("onceward_claims_total", "outcome" => "mismatched")
+            }
+            Counted::ClaimError => metrics::counter!("onceward_claims_total", "outcome" => "error"),
+            Counted::ResultNotStored => metrics::counter!("onceward_results_not_stored_total"),
+        }
+        .increment(1);
+    }
+}
+
+pub(crate) fn set_gauges(stats: &Stats) {
+    #[cfg(feature = "metrics")]
+    for (name, value) in [
+        ("onceward_keys", stats.usage.keys as f64),
+        ("onceward_stored_bytes", stats.usage.bytes as f64),
+        ("onceward_disk_bytes", stats.disk_bytes as f64),
+        ("onceward_open_claims", stats.usage.open_claims as f64),
+        (
+            "onceward_oldest_open_claim_seconds",
+            stats.oldest_open_claim.unwrap_or_default().as_secs_f64(),
+        ),
+        ("onceward_duplicate_share", stats.duplicate_share()),
+        ("onceward_checkpoint_lag_bytes", stats.checkpoint_lag_bytes as f64),
+        ("onceward_sweep_lag_seconds", stats.sweep_lag.as_secs_f64()),
+        ("onceward_clock_lag_seconds", stats.clock_lag.as_secs_f64()),
+        ("onceward_synced", u8::from(stats.synced).into()),
+    ] {
+        metrics::gauge!(name).set(value);
     }
 }

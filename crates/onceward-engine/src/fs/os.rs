@@ -49,6 +49,10 @@ impl Directory for OsDirectory {
     fn try_lock(&self) -> io::Result<Lock> {
         let directory = fs::File::open(&self.path)?;
         directory.try_lock()?;
+        // A compaction swaps the directory for another, and the old one's lock protects nothing.
+        if directory.metadata()?.ino() != fs::metadata(&self.path)?.ino() {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
         Ok(Box::new(Flock(directory)))
     }
 

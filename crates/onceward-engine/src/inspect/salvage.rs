@@ -57,7 +57,7 @@ pub fn salvage(
             .iter()
             .map(|entry| entry.at)
             .chain(meta.map(|meta| meta.time))
-            .fold(new_meta.time, Timestamp::max);
+            .fold(Timestamp::default(), Timestamp::max);
         let mut copy =
             Copy { filler: Filler::new(archive, new_meta), shards: &shards, report: &mut report };
         copy.records(&mut wreck, &entries, meta, progress)?;

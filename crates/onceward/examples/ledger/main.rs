@@ -32,7 +32,9 @@ struct Args {
 
 fn main() -> Result<()> {
     let args = Args::parse();
-    let store = args.data.as_ref().map_or_else(Store::in_memory, Store::open)?;
+    let store = args.data.as_ref().map_or_else(Store::in_memory, |directory| {
+        Store::builder().admin_socket(true).open(directory)
+    })?;
     let bank = store.tenant("bank")?;
     let (sent, made) = (AtomicU64::new(0), AtomicU64::new(0));
     let work = || {

@@ -109,7 +109,11 @@ impl ClaimOp {
         async move {
             let contest = contest.as_mut().map_err(|error| error.clone())?;
             let answer = contest.decide().await;
-            contest.store.0.note_claim(counted(&answer), &contest.request.id);
+            contest.store.0.note_claim(
+                counted(&answer),
+                &contest.request.id,
+                answer.as_ref().err(),
+            );
             answer.map(convert)
         }
     }

@@ -51,12 +51,7 @@ impl Record {
         Self::foreign(tenant, key.as_ref(), State::Failed(Blob::from(result.as_ref())), expires_at)
     }
 
-    pub(crate) fn foreign(
-        tenant: &str,
-        key: &[u8],
-        state: State,
-        expires_at: SystemTime,
-    ) -> Result<Self> {
+    fn foreign(tenant: &str, key: &[u8], state: State, expires_at: SystemTime) -> Result<Self> {
         let expires_at = Timestamp::from(expires_at);
         let written_at = Timestamp::from(SystemTime::now()).min(expires_at);
         let record = onceward_core::Record {
@@ -125,10 +120,7 @@ impl Store {
 }
 
 impl Shared {
-    pub(crate) fn restorable(
-        &self,
-        Record { inner, read_at }: Record,
-    ) -> Result<onceward_core::Record> {
+    fn restorable(&self, Record { inner, read_at }: Record) -> Result<onceward_core::Record> {
         let record = rules::lapse(&inner, read_at).unwrap_or(*inner);
         let limits = self.settings.limits;
         let checked = || {

@@ -7,7 +7,7 @@ use crate::{Op, Store, Tenant};
 
 /// Where a listing goes on. It is good for the same listing of the same store.
 #[derive(Clone, Debug)]
-pub struct Cursor(onceward_core::Cursor);
+pub struct Cursor(pub(crate) onceward_core::Cursor);
 
 /// About a thousand records of a listing, in no promised order. It may be empty while more follow.
 ///

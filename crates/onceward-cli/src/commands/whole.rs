@@ -1,0 +1,63 @@
+//! `verify`, `backup` and `salvage`.
+
+use std::path::{Path, PathBuf};
+
+use onceward::internal::Request;
+use onceward_engine::fs::OsDirectory;
+use serde_json::json;
+
+use crate::failure::{Exit, Failure, Result};
+use crate::target::{Access, Target};
+use crate::terminal::{Progress, Terminal, note};
+
+/// redb panics on some damage. The engine turns that into an error, which is all there is to say.
+fn hush_redb() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if panic.location().is_some_and(|location| location.file().contains("onceward")) {
+            report(panic);
+        }
+    }));
+}
+
+pub(super) fn verify(dir: PathBuf, terminal: &Terminal) -> Result<()> {
+    hush_redb();
+    let verified =
+        Target::reach(&dir.into(), Access::Verify)?.count("verifying", Request::Verify)?;
+    terminal.show(vec![
+        ("intact_records", json!(verified.records)),
+        ("intact_rows", json!(verified.rows)),
+    ])
+}
+
+pub(super) fn backup(dir: PathBuf, dest: &Path, terminal: &Terminal) -> Result<()> {
+    // A service resolves the path, from a working directory of its own.
+    let destination =
+        std::path::absolute(dest).map_err(|error| Failure::of_file("find", dest, error))?;
+    let request = Request::Backup { destination: destination.into() };
+    let copied = Target::reach(&dir.into(), Access::Read)?.count("copying", request)?;
+    terminal
+        .show(vec![("copied_records", json!(copied.records)), ("copied_rows", json!(copied.rows))])
+}
+
+pub(super) fn salvage(dir: &Path, dest: &Path, terminal: &Terminal) -> Result<()> {
+    hush_redb();
+    let (source, destination) = (OsDirectory::read_only(dir), OsDirectory::new(dest));
+    let salvaged =
+        onceward_engine::salvage(source, &destination, &Progress::new("salvaging").for_engine())?;
+    let mut fields = vec![
+        ("copied_records", json!(salvaged.records)),
+        ("copied_rows", json!(salvaged.rows)),
+        ("lost_records", json!(salvaged.lost_records)),
+    ];
+    if terminal.json {
+        fields.push(("losses", json!(salvaged.losses)));
+    } else {
+        salvaged.losses.iter().for_each(|loss| note(&format!("lost: {loss}")));
+    }
+    terminal.show(fields)?;
+    if salvaged.losses.is_empty() {
+        return Ok(());
+    }
+    Err(Exit::Damaged.because("the copy is not whole: a retry of a lost key runs its work again"))
+}

@@ -1,0 +1,21 @@
+//! `onceward`, the operator's tool.
+
+mod args;
+mod commands;
+mod failure;
+mod line;
+mod target;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+fn main() -> ExitCode {
+    let args = args::Args::parse();
+    let terminal = terminal::Terminal { json: args.json, confirmed: args.yes };
+    match commands::run(args.command, &terminal) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => failure.report(),
+    }
+}

@@ -1,0 +1,141 @@
+//! Reaching a store: through its service's socket, by opening it, or by connecting to its server.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward::internal::{self, Client, Request, Response, Snapshot};
+use onceward::{Builder, ErrorKind, Store};
+use onceward_core::Blob;
+use onceward_engine::Opening;
+use onceward_engine::fs::{MemoryDirectory, OsDirectory};
+
+use crate::args::Location;
+use crate::failure::{Exit, Failure, Result};
+use crate::terminal::Progress;
+
+/// The most that a store's settings allow.
+const NAME_BYTES_MAX: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// Leaves no trace: recovery runs in memory.
+    Read,
+    /// The same, and redb checks each of its pages.
+    Verify,
+    Write,
+    Create,
+}
+
+pub(crate) enum Target {
+    Service(Client),
+    Opened(Store),
+}
+
+impl Target {
+    pub(crate) fn reach(location: &Location, access: Access) -> Result<Self> {
+        Self::reach_with(location, access, Store::builder())
+    }
+
+    pub(crate) fn reach_with(
+        location: &Location,
+        access: Access,
+        builder: Builder,
+    ) -> Result<Self> {
+        let mut builder = builder.background_sweep(false);
+        if let Some(bytes) = location.max_result_bytes {
+            builder = builder.max_result_bytes(bytes);
+        }
+        if let Some(url) = location.store.to_str().filter(|text| text.contains("://")) {
+            return connect(url, location.namespace.as_deref(), access, builder).map(Self::Opened);
+        }
+        if let Some(client) = Client::connect(&location.store)? {
+            return Ok(Self::Service(client));
+        }
+        let builder = builder.max_key_bytes(NAME_BYTES_MAX).max_tenant_bytes(NAME_BYTES_MAX);
+        let opening = match access {
+            Access::Read | Access::Write => Opening::Existing,
+            Access::Verify => Opening::ExistingChecked,
+            Access::Create => Opening::CreateIfMissing,
+        };
+        let adjust = |config: &mut onceward_engine::Config| config.opening = opening;
+        let opened = if matches!(access, Access::Read | Access::Verify) {
+            let directory = MemoryDirectory::over(OsDirectory::read_only(&location.store));
+            internal::open_in(&builder, &directory, adjust)
+        } else {
+            internal::open_in(&builder, &OsDirectory::new(&location.store), adjust)
+        };
+        opened.map(Self::Opened).map_err(|error| match error.kind() {
+            ErrorKind::Locked => Exit::Locked.because(format!(
+                "{error}, and no admin socket answers there. Stop that process, or have it open \
+                 the store with Store::builder().admin_socket(true)"
+            )),
+            _ => error.into(),
+        })
+    }
+
+    pub(crate) fn call(&self, request: Request) -> Result<Response> {
+        self.call_with(request, Arc::new(|_, _| {}))
+    }
+
+    fn call_with(&self, request: Request, progress: onceward_engine::Progress) -> Result<Response> {
+        Ok(match self {
+            Self::Service(client) => client.call(&request, &*progress),
+            Self::Opened(store) => internal::execute(store, request, progress),
+        }?)
+    }
+
+    /// For work that takes a while and ends in counts.
+    pub(crate) fn count(&self, doing: &'static str, request: Request) -> Result<Counted> {
+        match self.call_with(request, Progress::new(doing).for_engine())? {
+            Response::Counted { records, rows, skipped } => Ok(Counted { records, rows, skipped }),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    pub(crate) fn records(&self, request: Request) -> Result<(Vec<Snapshot>, Option<Blob>)> {
+        match self.call(request)? {
+            Response::Records { records, next } => Ok((records, next)),
+            _ => Err(wrong_answer()),
+        }
+    }
+
+    pub(crate) fn pages(
+        &self,
+        tenant: Option<String>,
+        unfinished_for: Option<Duration>,
+    ) -> impl Iterator<Item = Result<Vec<Snapshot>>> {
+        let mut position = Some(None);
+        std::iter::from_fn(move || {
+            let request =
+                Request::List { tenant: tenant.clone(), unfinished_for, after: position.take()? };
+            Some(self.records(request).map(|(records, next)| {
+                position = next.map(Some);
+                records
+            }))
+        })
+    }
+}
+
+pub(crate) struct Counted {
+    pub(crate) records: u64,
+    pub(crate) rows: u64,
+    pub(crate) skipped: u64,
+}
+
+pub(crate) fn wrong_answer() -> Failure {
+    Exit::Failed.because("the service answered another question")
+}
+
+fn connect(url: &str, namespace: Option<&str>, access: Access, store: Builder) -> Result<Store> {
+    let connecting = if url.starts_with("postgres") {
+        let builder =
+            onceward_postgres::builder(url).store(store).create_table(access == Access::Create);
+        namespace.into_iter().fold(builder, |builder, table| builder.table(table)).connect()
+    } else {
+        // Only an import adds keys that eviction could lose.
+        let builder = onceward_redis::builder(url).store(store);
+        let builder = if access == Access::Create { builder } else { builder.allow_eviction() };
+        namespace.into_iter().fold(builder, |builder, prefix| builder.prefix(prefix)).connect()
+    };
+    Ok(connecting.blocking()?)
+}

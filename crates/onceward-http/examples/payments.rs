@@ -1,0 +1,159 @@
+//! A payments service whose charges are safe to retry.
+//!
+//!     cargo run --release --example payments -- --data DIR --listen 127.0.0.1:8080
+//!     curl -i 127.0.0.1:8080/v1/charges -H 'Authorization: Bearer sk_alice' \
+//!          -H 'Idempotency-Key: order-1' -d amount=1000
+//!
+//! Each charge is printed as a line. That stands for the call to a card network.
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{FromRequest, Request, State};
+use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Form, Json, Router};
+use clap::Parser;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use onceward::{Attempt, Store};
+use onceward_http::{Disposition, IdempotencyLayer};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+const CARD_LIMIT_CENTS: u32 = 1_000_000;
+
+#[derive(Parser)]
+struct Args {
+    /// The store: a directory, or a postgres:// or redis:// URL that replicas share
+    #[arg(long, value_name = "DIR")]
+    data: String,
+    #[arg(long, default_value = "127.0.0.1:8080")]
+    listen: std::net::SocketAddr,
+    /// On a shared store, how long after a replica dies its claims count as abandoned
+    #[arg(long, default_value_t = 10)]
+    lease_seconds: u64,
+}
+
+#[derive(Deserialize)]
+struct Charge {
+    amount: u32,
+    /// Makes the card network slow, to try retries and crashes on.
+    #[serde(default)]
+    delay_ms: u16,
+}
+
+/// The cents that this process has charged to each account.
+type Totals = Arc<Mutex<HashMap<String, u64>>>;
+
+/// Stands for authentication: the secret `sk_alice` is the account `alice`.
+fn account(headers: &HeaderMap) -> Option<String> {
+    Some(headers.get(AUTHORIZATION)?.to_str().ok()?.strip_prefix("Bearer sk_")?.to_owned())
+}
+
+async fn read_charge(request: Request) -> Result<Charge, Response> {
+    let content_type = request.headers().get(CONTENT_TYPE);
+    if content_type.is_some_and(|value| value.as_bytes().starts_with(b"application/json")) {
+        Ok(Json::from_request(request, &()).await.map_err(IntoResponse::into_response)?.0)
+    } else {
+        Ok(Form::from_request(request, &()).await.map_err(IntoResponse::into_response)?.0)
+    }
+}
+
+async fn charge(
+    State(totals): State<Totals>,
+    Extension(attempt): Extension<Attempt>,
+    request: Request,
+) -> Response {
+    let account = account(request.headers()).unwrap_or_default();
+    let key = request.headers().get("idempotency-key").cloned();
+    let Charge { amount, delay_ms } = match read_charge(request).await {
+        Ok(charge) => charge,
+        // Nothing was done, so the client may mend the request and keep its key.
+        Err(invalid) => return (Extension(Disposition::Release), invalid).into_response(),
+    };
+    if amount > CARD_LIMIT_CENTS {
+        let declined = json!({"error": {"type": "card_error", "code": "card_declined"}});
+        return (StatusCode::PAYMENT_REQUIRED, Json(declined)).into_response();
+    }
+    let id = format!("ch_{}", attempt.downstream_key());
+    println!("charged {id} amount={amount} account={account:?} key={:?}", key.as_slice());
+    *totals.lock().entry(account).or_default() += u64::from(amount);
+    if delay_ms > 0 {
+        tokio::time::sleep(Duration::from_millis(delay_ms.into())).await;
+    }
+    (StatusCode::CREATED, Json(json!({"id": id, "object": "charge", "amount": amount})))
+        .into_response()
+}
+
+async fn balance(State(totals): State<Totals>, headers: HeaderMap) -> Result<Response, StatusCode> {
+    let account = account(&headers).ok_or(StatusCode::UNAUTHORIZED)?;
+    let charged = totals.lock().get(&account).copied().unwrap_or_default();
+    Ok(Json(json!({"object": "balance", "charged": charged})).into_response())
+}
+
+async fn open(args: &Args) -> onceward::Result<Store> {
+    let lease = Duration::from_secs(args.lease_seconds);
+    match args.data.split_once("://") {
+        Some(("redis" | "rediss", _)) => {
+            onceward_redis::builder(&args.data).lease(lease).connect().await
+        }
+        Some(_) => onceward_postgres::builder(&args.data).lease(lease).connect().await,
+        None => {
+            Store::builder().admin_socket(true).lock_wait(Duration::from_secs(10)).open(&args.data)
+        }
+    }
+}
+
+fn operations(store: Store) -> Result<Router, Box<dyn Error>> {
+    let recorder = PrometheusBuilder::new().install_recorder()?;
+    let upkeep = recorder.clone();
+    // Without it, histogram samples pile up until the next scrape.
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    let metrics = async move |State(store): State<Store>| {
+        // This sets the gauges. If it fails, /health says why.
+        let _ = store.stats().await;
+        recorder.render()
+    };
+    let health = async |State(store): State<Store>| match store.health().await {
+        Ok(()) => (StatusCode::OK, "ok".to_owned()),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{:?}", error.kind())),
+    };
+    Ok(Router::new()
+        .route("/metrics", get(metrics))
+        .route("/health", get(health))
+        .with_state(store))
+}
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn Error>> {
+    let args = Args::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    let store = open(&args).await?;
+    let app = Router::new()
+        .route("/v1/charges", post(charge))
+        .route("/v1/balance", get(balance))
+        .route_layer(IdempotencyLayer::new(store.clone(), |parts| account(&parts.headers)))
+        .with_state(Totals::default())
+        .merge(operations(store.clone())?);
+
+    let listener = tokio::net::TcpListener::bind(args.listen).await?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let stop = async move {
+        tokio::select! { _ = terminate.recv() => {}, _ = tokio::signal::ctrl_c() => {} }
+    };
+    println!("listening on {}", listener.local_addr()?);
+    axum::serve(listener, app).with_graceful_shutdown(stop).await?;
+    // Handlers whose clients have left are still at work.
+    Ok(store.close().await?)
+}

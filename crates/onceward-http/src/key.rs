@@ -1,0 +1,41 @@
+//! Reading the key from its header.
+
+use http::{HeaderMap, HeaderName};
+
+use crate::problem::Problem;
+
+/// `None` if the header is absent.
+pub(crate) fn from_headers(
+    headers: &HeaderMap,
+    name: &HeaderName,
+    length_max: usize,
+) -> Result<Option<String>, Problem> {
+    let mut values = headers.get_all(name).iter();
+    let Some(value) = values.next() else { return Ok(None) };
+    let checked = match parse(value.as_bytes()) {
+        _ if values.next().is_some() => Err("is repeated".into()),
+        Ok(key) if key.is_empty() => Err("is empty".into()),
+        Ok(key) if key.len() > length_max => {
+            Err(format!("has {} characters; the limit is {length_max}", key.len()))
+        }
+        parsed => parsed,
+    };
+    checked.map(Some).map_err(|fault| Problem::InvalidKey(format!("The {name} header {fault}.")))
+}
+
+/// Takes the draft's quoted string, and the bare form that SDKs send.
+pub(crate) fn parse(value: &[u8]) -> Result<String, String> {
+    let trimmed = value.trim_ascii();
+    if trimmed.starts_with(b"\"") {
+        let item = sfv::Parser::new(value).parse::<sfv::Item>();
+        let key = item.ok().and_then(|item| Some(item.bare_item.as_string()?.as_str().to_owned()));
+        return key.ok_or_else(|| "is not a valid quoted string".into());
+    }
+    // A comma is how a proxy joins repeated headers.
+    match trimmed.iter().find(|byte| !byte.is_ascii_graphic() || b"\",".contains(byte)) {
+        Some(byte) => {
+            Err(format!("holds '{}', which an unquoted key may not", byte.escape_ascii()))
+        }
+        None => Ok(trimmed.iter().copied().map(char::from).collect()),
+    }
+}

@@ -1,0 +1,69 @@
+//! The `Idempotency-Key` header for axum and tower, as in the IETF draft
+//! "The Idempotency-Key HTTP Header Field".
+//!
+//! ```
+//! use axum::{Router, body::Body, http::Request, routing::post};
+//! use onceward::Store;
+//! use onceward_http::IdempotencyLayer;
+//! use tower::ServiceExt;
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let layer = IdempotencyLayer::new(Store::in_memory()?, |_parts| Some("acct_42".to_owned()));
+//! let app = Router::new().route("/charges", post(async || "charged")).layer(layer);
+//!
+//! let charge = || Request::post("/charges").header("Idempotency-Key", "k1").body(Body::empty());
+//! let first = app.clone().oneshot(charge()?).await?;
+//! let retry = app.oneshot(charge()?).await?;
+//! assert!(!first.headers().contains_key("Idempotent-Replayed"));
+//! assert_eq!(retry.headers()["Idempotent-Replayed"], "true");
+//! # Ok(()) }
+//! ```
+//!
+//! | request | answer |
+//! |---|---|
+//! | a method other than POST or PATCH | passes through |
+//! | no key, or an empty, repeated, malformed or overlong one | 400 |
+//! | no tenant | 401 |
+//! | a body over the limit | 413 |
+//! | first use | the handler's response, once it is durable |
+//! | a retry | the same response, with `Idempotent-Replayed: true` |
+//! | a retry while the handler runs | 409 |
+//! | the same key with another method, path, query or body | 422 |
+//! | a retry after a crash or a panic | 500, and the handler does not run |
+//! | quota reached; store unavailable | 429; 503 |
+//!
+//! The handler finds its [`onceward::Attempt`] in the request's extensions. Put authentication,
+//! compression and time-outs outside this layer. On a tokio runtime, a handler that has started
+//! runs to its end even if the client leaves.
+
+mod body;
+mod detach;
+mod disposition;
+mod exchange;
+mod fingerprint;
+mod key;
+mod layer;
+mod problem;
+mod service;
+mod stored;
+
+pub use body::Body;
+pub use disposition::Disposition;
+pub use fingerprint::request_fingerprint;
+pub use layer::IdempotencyLayer;
+pub use service::Idempotency;
+pub use stored::encode_response;
+
+/// For onceward's own tests and fuzz targets. **Not public API.**
+#[doc(hidden)]
+pub mod internal {
+    /// The key that a header value names, or why it names none.
+    pub fn parse_key(value: &[u8]) -> Result<String, String> {
+        crate::key::parse(value)
+    }
+
+    /// The response in a stored result, if it holds a whole one.
+    pub fn decode_response(bytes: &[u8]) -> Option<http::Response<crate::Body>> {
+        crate::stored::replay(bytes).ok()
+    }
+}

@@ -1,0 +1,146 @@
+//! A response as a stored result. docs/format.md spells the encoding out.
+
+use bytes::Bytes;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{Response, StatusCode};
+use onceward_core::codec;
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::body::{Body, Tail};
+use crate::problem::Problem;
+
+const MAGIC: &[u8] = b"OWH1";
+const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
+/// They describe one connection or one moment.
+const NEVER_STORED: [&str; 9] = [
+    "connection",
+    "date",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authentication-info",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cookies {
+    Dropped,
+    Stored,
+}
+
+/// Bytes as one run, where serde would write a slice byte by byte.
+#[derive(Deserialize)]
+struct Raw<'a>(&'a [u8]);
+
+impl Serialize for Raw<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self.0)
+    }
+}
+
+type Fields<'a> = Vec<(&'a str, Raw<'a>)>;
+
+#[derive(Serialize, Deserialize)]
+enum Stored<'a> {
+    Whole {
+        status: u16,
+        #[serde(borrow)]
+        headers: Fields<'a>,
+        body: Raw<'a>,
+        trailers: Fields<'a>,
+    },
+    TooLarge {
+        status: u16,
+    },
+}
+
+impl Stored<'_> {
+    fn encode(&self) -> Vec<u8> {
+        let mut bytes = MAGIC.to_vec();
+        codec::encode_into(self, &mut bytes);
+        bytes
+    }
+}
+
+/// The stored result that the layer replays as `response`. Use it to
+/// [resolve](onceward::Store::resolve) a stuck key, or to [import](onceward::Store::import) keys
+/// from another system.
+///
+/// ```
+/// use onceward::Resolution;
+///
+/// let response = http::Response::builder().status(201).body(r#"{"id":"ch_1"}"#)?;
+/// let resolution = Resolution::Complete(onceward_http::encode_response(&response));
+/// # Ok::<(), http::Error>(())
+/// ```
+pub fn encode_response(response: &Response<impl AsRef<[u8]>>) -> Vec<u8> {
+    whole(response, response.body().as_ref(), None, Cookies::Stored)
+}
+
+pub(crate) fn whole<B>(
+    response: &Response<B>,
+    body: &[u8],
+    trailers: Option<&HeaderMap>,
+    cookies: Cookies,
+) -> Vec<u8> {
+    Stored::Whole {
+        status: response.status().as_u16(),
+        headers: lasting(response.headers(), cookies),
+        body: Raw(body),
+        trailers: trailers.map(|trailers| lasting(trailers, cookies)).unwrap_or_default(),
+    }
+    .encode()
+}
+
+/// Stands in for a response, so that a retry does not run the handler again.
+pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
+    Stored::TooLarge { status: status.as_u16() }.encode()
+}
+
+fn lasting(fields: &HeaderMap, cookies: Cookies) -> Fields<'_> {
+    let is_stored = |name: &HeaderName| {
+        let mut hop_by_hop = (fields.get_all(header::CONNECTION).iter())
+            .flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
+        !NEVER_STORED.contains(&name.as_str())
+            && (name != header::SET_COOKIE || cookies == Cookies::Stored)
+            && !hop_by_hop.any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
+    };
+    let stored = fields.iter().filter(|(name, _)| is_stored(name));
+    stored.map(|(name, value)| (name.as_str(), Raw(value.as_bytes()))).collect()
+}
+
+pub(crate) fn replay(bytes: &[u8]) -> Result<Response<Body>, Problem> {
+    match bytes.strip_prefix(MAGIC).and_then(|encoded| codec::decode(encoded).ok()) {
+        Some(Stored::Whole { status, headers, body, trailers }) => {
+            rebuild(status, headers, body, trailers).ok_or(Problem::ResponseUnreadable)
+        }
+        Some(Stored::TooLarge { status }) => Err(Problem::ResponseNotStored(status)),
+        None => Err(Problem::ResponseUnreadable),
+    }
+}
+
+fn rebuild(
+    status: u16,
+    headers: Fields<'_>,
+    Raw(body): Raw<'_>,
+    trailers: Fields<'_>,
+) -> Option<Response<Body>> {
+    let tail =
+        if trailers.is_empty() { Tail::Nothing } else { Tail::Trailers(map(trailers)?.into()) };
+    let mut response = Response::new(Body { data: Bytes::copy_from_slice(body), tail });
+    *response.status_mut() = StatusCode::from_u16(status).ok()?;
+    *response.headers_mut() = map(headers)?;
+    response.headers_mut().try_insert(REPLAYED, HeaderValue::from_static("true")).ok()?;
+    Some(response)
+}
+
+fn map(fields: Fields<'_>) -> Option<HeaderMap> {
+    let mut map = HeaderMap::new();
+    for (name, Raw(value)) in fields {
+        let value = HeaderValue::from_bytes(value).ok()?;
+        map.try_append(HeaderName::try_from(name).ok()?, value).ok()?;
+    }
+    Some(map)
+}

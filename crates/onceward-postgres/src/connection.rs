@@ -1,0 +1,105 @@
+//! The pool.
+
+use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Object, Pool};
+use onceward::{Error, ErrorKind, Result};
+use onceward_remote::{Fault, Timeout, Tried};
+use tokio_postgres::Row;
+use tokio_postgres::config::SslMode;
+use tokio_postgres::types::ToSql;
+
+use crate::fault;
+use crate::tls::{self, Trust};
+
+pub(crate) type Parameter<'a> = &'a (dyn ToSql + Sync);
+
+pub(crate) struct Connections(Pool);
+
+/// A connection that is thrown away, unless its work came to a clean end.
+pub(crate) struct Borrowed(Option<Object>);
+
+impl Connections {
+    pub(crate) fn new(
+        url: &str,
+        roots: Option<&[u8]>,
+        size: usize,
+        timeout: Timeout,
+    ) -> Result<Self> {
+        let invalid = |error: &dyn std::error::Error| {
+            let message = format!("the PostgreSQL URL is not valid: {}", fault::describe(error));
+            Error::new(ErrorKind::InvalidInput, message)
+        };
+        // The driver knows neither name, and its `require` is as strict as both.
+        let url = ["verify-full", "verify-ca"].iter().fold(url.to_owned(), |url, mode| {
+            url.replace(&format!("sslmode={mode}"), "sslmode=require")
+        });
+        let mut config: tokio_postgres::Config = url.parse().map_err(|error| invalid(&error))?;
+        let trust = match roots {
+            Some(pem) => {
+                config.ssl_mode(SslMode::Require);
+                Trust::Pem(pem)
+            }
+            None if config.get_ssl_mode() == SslMode::Require => Trust::System,
+            None => Trust::Anyone,
+        };
+        // Whatever the database's defaults, a commit must be durable and a swap must see the
+        // newest row. The server gives up on a statement when we do.
+        let session = format!(
+            "SET statement_timeout = {};
+             SET default_transaction_isolation = 'read committed';
+             SELECT set_config('synchronous_commit', 'on', false)
+             WHERE current_setting('synchronous_commit') = 'off'",
+            timeout.for_one_try().as_millis()
+        );
+        let set_up = Hook::async_fn(move |client, _| {
+            let session = session.clone();
+            Box::pin(
+                async move { client.batch_execute(&session).await.map_err(HookError::Backend) },
+            )
+        });
+        let manager = Manager::new(config, tls::connector(trust)?);
+        let pool = Pool::builder(manager).max_size(size).post_create(set_up).build();
+        pool.map(Self).map_err(|error| invalid(&error))
+    }
+
+    pub(crate) async fn borrow(&self) -> Tried<Borrowed> {
+        Ok(Borrowed(Some(self.0.get().await.map_err(fault::of_connecting)?)))
+    }
+
+    pub(crate) async fn query(&self, sql: &str, parameters: &[Parameter<'_>]) -> Tried<Vec<Row>> {
+        let mut borrowed = self.borrow().await?;
+        let client = borrowed.client();
+        let statement = client.prepare_cached(sql).await.map_err(fault::of_query)?;
+        let rows = client.query(&statement, parameters).await.map_err(fault::of_query)?;
+        borrowed.give_back();
+        Ok(rows)
+    }
+
+    pub(crate) async fn query_one(&self, sql: &str, parameters: &[Parameter<'_>]) -> Tried<Row> {
+        let row = self.query(sql, parameters).await?.pop();
+        row.ok_or_else(|| Fault::ReplyLost("it sent no row".into()))
+    }
+
+    pub(crate) fn drop_idle(&self) {
+        self.0.retain(|_, _| false);
+    }
+
+    pub(crate) fn close(&self) {
+        self.0.close();
+    }
+}
+
+impl Borrowed {
+    pub(crate) fn client(&mut self) -> &mut ClientWrapper {
+        self.0.as_mut().expect("held until it is given back")
+    }
+
+    pub(crate) fn give_back(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
+}

@@ -1,0 +1,145 @@
+use onceward_core::{
+    Blob, Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
+    Timestamp,
+};
+use onceward_remote::{Fault, Server, Tallied, Tally, Tried, read_record};
+use tokio_postgres::Row;
+use tokio_postgres::types::FromSql;
+
+use crate::connection::Connections;
+use crate::fault;
+use crate::schema::Table;
+use crate::sql::{Statements, TALLY_ROWS, Values};
+
+pub(crate) struct Postgres {
+    pub(crate) connections: Connections,
+    pub(crate) table: Table,
+    pub(crate) create_table: bool,
+    pub(crate) sql: Statements,
+}
+
+fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Tried<T> {
+    row.try_get(index).map_err(|error| {
+        let message = format!("the table is not onceward's: {}", fault::describe(&error));
+        Error::new(ErrorKind::Damaged, message).into()
+    })
+}
+
+fn time(micros: i64) -> Timestamp {
+    Timestamp::from_micros(micros.cast_unsigned())
+}
+
+fn id_in(row: &Row, index: usize) -> Tried<RecordId> {
+    Ok(Blob::from(column::<&[u8]>(row, index)?).try_into()?)
+}
+
+/// For a row that starts with the time, `written_at` and the record.
+fn record_in(row: &Row, id: &RecordId) -> Tried<Option<Record>> {
+    let Some(body) = column(row, 2)? else { return Ok(None) };
+    Ok(Some(read_record(id, time(column(row, 1)?), body)?))
+}
+
+/// The ids that a page lies strictly between.
+fn bounds(tenant: Option<&TenantName>, after: Option<&Cursor>) -> (Vec<u8>, Vec<u8>) {
+    let prefix = tenant.map_or(&[][..], TenantName::prefix);
+    let mut end = prefix.to_vec();
+    match end.last_mut() {
+        // UTF-8 has no byte 0xff, and no tenant's length starts with one.
+        Some(last) => *last += 1,
+        None => end.push(0xff),
+    }
+    (after.map_or(prefix, |cursor| prefix.max(&cursor.0)).to_vec(), end)
+}
+
+impl Server for Postgres {
+    const NAME: &'static str = "PostgreSQL";
+
+    async fn prepare(&self) -> Tried<()> {
+        self.table.set_up(&self.connections, self.create_table).await
+    }
+
+    async fn load(&self, id: &RecordId) -> Tried<Seen> {
+        let row = self.connections.query_one(&self.sql.load, &[&id.as_bytes()]).await?;
+        Ok(Seen { record: record_in(&row, id)?.map(Box::new), now: time(column(&row, 0)?) })
+    }
+
+    async fn swap(&self, swap: &Swap) -> Tried<Swapped> {
+        let (id, values) = (swap.write.id(), Values::of(swap));
+        let (sql, parameters) = self.sql.swap(&values);
+        loop {
+            if let Some(row) = self.connections.query(sql, &parameters).await?.pop() {
+                let now = time(column(&row, 0)?);
+                let found = if row.len() > 1 { record_in(&row, id)? } else { None };
+                let refused =
+                    |record| Swapped::Refused(Seen { record: Some(Box::new(record)), now });
+                return Ok(found.map_or(Swapped::Applied(now), refused));
+            }
+            // What stood in the way is newer than that statement's snapshot, or it was not read.
+            let seen = self.load(id).await?;
+            if !swap.expect.is_met(seen.record.as_deref(), seen.now) {
+                return Ok(Swapped::Refused(seen));
+            }
+        }
+    }
+
+    async fn scan(&self, scan: &Scan) -> Tried<Page> {
+        let (start, end) = bounds(scan.tenant.as_ref(), scan.after.as_ref());
+        let rows =
+            self.connections.query(&self.sql.scan, &[&start, &end, &scan.unfinished_only]).await?;
+        let mut page = Page { records: Vec::new(), now: Timestamp::default(), next: None };
+        for row in &rows {
+            page.records.extend(record_in(row, &id_in(row, 3)?)?);
+        }
+        if let Some(last) = rows.last() {
+            page.now = time(column(last, 0)?);
+            let read = column::<i64>(last, 4)? as usize;
+            if read == Scan::PAGE_RECORDS || rows.len() < read {
+                page.next = Some(Cursor(column::<&[u8]>(last, 3)?.into()));
+            }
+        }
+        Ok(page)
+    }
+
+    async fn tally(&self, tenant: Option<&TenantName>, after: Option<&Cursor>) -> Tried<Tally> {
+        let (start, end) = bounds(tenant, after);
+        let rows = self.connections.query(&self.sql.tally, &[&start, &end]).await?;
+        let mut tally = Tally { records: Vec::new(), now: Timestamp::default(), next: None };
+        for row in &rows {
+            tally.now = time(column(row, 0)?);
+            let Some(bytes) = column::<Option<i64>>(row, 2)? else { continue };
+            let held_since = column::<Option<i64>>(row, 3)?.map(time);
+            tally.records.push(Tallied {
+                id: id_in(row, 1)?,
+                bytes: bytes.cast_unsigned(),
+                held_since,
+            });
+        }
+        if let Some(last) = rows.get(TALLY_ROWS - 1) {
+            tally.next = Some(Cursor(column::<&[u8]>(last, 1)?.into()));
+        }
+        Ok(tally)
+    }
+
+    async fn sweep_batch(&self) -> Tried<u64> {
+        column(&self.connections.query_one(&self.sql.sweep, &[]).await?, 0).map(i64::cast_unsigned)
+    }
+
+    async fn check(&self) -> Tried<bool> {
+        let sql = "SELECT pg_is_in_recovery(), current_setting('fsync') = 'on'";
+        let row = self.connections.query_one(sql, &[]).await?;
+        if column(&row, 0)? {
+            // The next try may reach the primary.
+            self.connections.drop_idle();
+            return Err(Fault::NotReached("it is a standby".into()));
+        }
+        column(&row, 1)
+    }
+
+    fn distrust_connection(&self) {
+        self.connections.drop_idle();
+    }
+
+    fn disconnect(&self) {
+        self.connections.close();
+    }
+}

@@ -1,0 +1,110 @@
+//! Walking the store's keys, node by node.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::try_join_all;
+use onceward_core::{Blob, Cursor, Error, ErrorKind, RecordId, Scan, TenantName, Timestamp, codec};
+use onceward_remote::Tried;
+use redis::{Value, cmd};
+use serde::{Deserialize, Serialize};
+
+use crate::connection::{Link, Slot};
+use crate::server::Redis;
+use crate::value::{HEAD_BYTES, Head};
+
+/// Where a walk stands.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Position {
+    /// A cursor of `SCAN` means nothing on another node, or after slots have moved.
+    layout: String,
+    /// The nodes that are left, the current one last.
+    nodes: Vec<Slot>,
+    cursor: u64,
+    /// Keys that were found, and did not fit in the last page.
+    pub(crate) left_over: Vec<RecordId>,
+}
+
+impl Position {
+    pub(crate) fn into_cursor(self) -> Option<Cursor> {
+        let is_end = self.nodes.is_empty() && self.left_over.is_empty();
+        (!is_end).then(|| Cursor(Blob::from(&*codec::encode(&self))))
+    }
+}
+
+/// Live records, with the server's time and the position after them.
+pub(crate) struct Step {
+    pub(crate) heads: Vec<(RecordId, Head)>,
+    pub(crate) now: Timestamp,
+    pub(crate) position: Position,
+}
+
+impl Redis {
+    /// One slot of each primary, and a text that changes when slots move or a node fails over.
+    pub(crate) async fn primaries(&self) -> Tried<(Vec<Slot>, String)> {
+        if matches!(*self.connector.link().await?, Link::Single(_)) {
+            return Ok((vec![Slot(0)], String::new()));
+        }
+        let ranges: Vec<Vec<Value>> =
+            self.connector.send(cmd("CLUSTER").arg("SLOTS"), Some(Slot(0))).await?;
+        let mut owners = BTreeMap::new();
+        for range in &ranges {
+            // Each range is its first slot, its last, and its primary's address, port and id.
+            if let [Value::Int(first), _, Value::Array(primary), ..] = &range[..] {
+                owners.insert(Slot(*first as u16), format!("{:?}", primary.get(2)));
+            }
+        }
+        let primaries: BTreeMap<_, _> = owners.iter().map(|(slot, id)| (id, *slot)).collect();
+        Ok((primaries.into_values().collect(), format!("{owners:?}")))
+    }
+
+    pub(crate) async fn step(
+        &self,
+        tenant: Option<&TenantName>,
+        after: Option<&Cursor>,
+    ) -> Tried<Step> {
+        let (nodes, layout) = self.primaries().await?;
+        let mut position = match after.map(|cursor| codec::decode::<Position>(&cursor.0)) {
+            None => Position { layout, nodes, ..Position::default() },
+            Some(Ok(position)) if position.layout == layout => position,
+            Some(_) => {
+                let message =
+                    "the cursor is another store's, or the cluster has changed: list again";
+                return Err(Error::new(ErrorKind::Conflict, message).into());
+            }
+        };
+        let mut ids = std::mem::take(&mut position.left_over);
+        // Bounded, so that a page of a server full of other keys still comes in time.
+        for _ in 0..16 {
+            let Some(&node) = position.nodes.last().filter(|_| ids.len() < Scan::PAGE_RECORDS / 2)
+            else {
+                break;
+            };
+            let mut scan = cmd("SCAN");
+            scan.arg(position.cursor).arg("MATCH").arg(self.prefix.pattern(tenant));
+            let (cursor, names): (u64, Vec<Vec<u8>>) =
+                self.connector.send(scan.arg("COUNT").arg(Scan::PAGE_RECORDS), Some(node)).await?;
+            position.cursor = cursor;
+            position.nodes.pop_if(|_| cursor == 0);
+            for name in names {
+                ids.push(self.prefix.id(&name)?);
+            }
+        }
+        let (seconds, micros): (u64, u64) =
+            self.connector.send(&cmd("TIME"), Some(Slot(0))).await?;
+        let now = Timestamp::from_micros(seconds * 1_000_000 + micros);
+        let heads = try_join_all(ids.into_iter().map(|id| self.head(id))).await?;
+        let heads = heads.into_iter().flatten().filter(|(_, head)| head.is_live(now)).collect();
+        Ok(Step { heads, now, position })
+    }
+
+    async fn head(&self, id: RecordId) -> Tried<Option<(RecordId, Head)>> {
+        let mut read = cmd("GETRANGE");
+        read.arg(self.prefix.name(&id)).arg(0).arg(HEAD_BYTES - 1);
+        let bytes: Vec<u8> = self.connector.send(&read, None).await?;
+        if bytes.is_empty() {
+            return Ok(None);
+        }
+        let head = Head::of(&id, &bytes)?;
+        Ok(Some((id, head)))
+    }
+}

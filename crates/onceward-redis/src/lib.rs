@@ -1,0 +1,38 @@
+//! onceward's [`Store`] on Redis or Valkey, version 7 or later: one server, or a cluster.
+//!
+//! ```no_run
+//! use onceward::{Fingerprint, Outcome};
+//!
+//! # #[tokio::main] async fn main() -> onceward::Result<()> {
+//! let store = onceward_redis::connect("redis://cache.internal:6379").await?;
+//! let tenant = store.tenant("acct_42")?;
+//! if let Outcome::Claimed(claim) = tenant.claim("order-1001", Fingerprint::of("body")).await? {
+//!     claim.complete("receipt").await?;
+//! }
+//! # Ok(()) }
+//! ```
+//!
+//! The store is only as durable as the server. Run it with `appendonly yes`, `appendfsync always`
+//! and `maxmemory-policy noeviction`. Even then, replication is asynchronous: **a failover can lose
+//! acknowledged writes**, and their work can run twice. For payments, prefer `onceward-postgres`.
+
+mod builder;
+mod connection;
+mod keyspace;
+mod names;
+mod server;
+mod value;
+
+pub use builder::Builder;
+use onceward::{Op, Store};
+
+/// Connects with the default settings. See [`Builder::connect`].
+pub fn connect(url: impl AsRef<str>) -> Op<Store> {
+    builder(url).connect()
+}
+
+/// The default settings for the server at `url`, to change. `rediss://` uses TLS, with the system's
+/// root certificates. If the server is a node of a cluster, the store uses the whole cluster.
+pub fn builder(url: impl AsRef<str>) -> Builder {
+    Builder::new(url.as_ref())
+}

@@ -1,0 +1,186 @@
+use std::collections::HashMap;
+
+use futures_util::future::try_join_all;
+use onceward_core::{
+    Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
+    Timestamp,
+};
+use onceward_remote::{Fault, Server, Tallied, Tally, Tried};
+use redis::{InfoDict, Script, Value, cmd};
+
+use crate::connection::{Connector, Slot, fault};
+use crate::keyspace::Step;
+use crate::names::Prefix;
+use crate::value;
+
+/// A condition that `swap.lua` finds met by nothing, which makes the swap a read.
+const NEVER_MET: [u8; 41] = [3; 41];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Eviction {
+    Refused,
+    Allowed,
+}
+
+pub(crate) struct Redis {
+    pub(crate) connector: Connector,
+    pub(crate) prefix: Prefix,
+    eviction: Eviction,
+    /// Its write is refused when the server's memory is full.
+    admit: Lua,
+    /// The same script, which lets admitted work finish all the same.
+    finish: Lua,
+}
+
+struct Lua {
+    source: String,
+    hash: String,
+}
+
+impl Lua {
+    fn swap(first_line: &str) -> Self {
+        let source = format!("{first_line}\n{}", include_str!("swap.lua"));
+        Self { hash: Script::new(&source).get_hash().into(), source }
+    }
+}
+
+impl Redis {
+    pub(crate) fn new(connector: Connector, prefix: Prefix, eviction: Eviction) -> Self {
+        let (admit, finish) = (Lua::swap(""), Lua::swap("#!lua flags=allow-oom"));
+        Self { connector, prefix, eviction, admit, finish }
+    }
+
+    async fn run(&self, script: &Lua, id: &RecordId, argument: &[u8]) -> Tried<Swapped> {
+        let name = self.prefix.name(id);
+        let call = |verb: &str, script: &str| {
+            let mut command = redis::Cmd::with_capacity(5, 64 + name.len() + argument.len());
+            command.arg(verb).arg(script).arg("1").arg(&name).arg(argument);
+            command
+        };
+        let reply = match self.connector.try_send(&call("EVALSHA", &script.hash), None).await? {
+            // A node that has just started. This also teaches it the script.
+            Err(error) if error.code() == Some("NOSCRIPT") => {
+                self.connector.send(&call("EVAL", &script.source), None).await?
+            }
+            reply => reply.map_err(fault)?,
+        };
+        let time = |micros: i64| Timestamp::from_micros(micros.cast_unsigned());
+        let (now, record) = match &reply {
+            Value::Int(now) => return Ok(Swapped::Applied(time(*now))),
+            Value::Array(seen) => match &seen[..] {
+                [Value::Int(now), Value::BulkString(old)] => (*now, Some(value::record(id, old)?)),
+                [Value::Int(now), ..] => (*now, None),
+                _ => return Err(strange_reply()),
+            },
+            _ => return Err(strange_reply()),
+        };
+        Ok(Swapped::Refused(Seen { record: record.map(Box::new), now: time(now) }))
+    }
+
+    async fn get(&self, id: &RecordId) -> Tried<Option<Record>> {
+        let found: Option<Vec<u8>> =
+            self.connector.send(cmd("GET").arg(self.prefix.name(id)), None).await?;
+        Ok(found.map(|found| value::record(id, &found)).transpose()?)
+    }
+
+    async fn check_node(&self, node: Slot) -> Tried<bool> {
+        let unfit = |why: String| {
+            Err(Error::new(ErrorKind::Unsupported, format!("the Redis server {why}")).into())
+        };
+        let info: InfoDict = self.connector.send(&cmd("INFO"), Some(node)).await?;
+        let field = |name| info.get::<String>(name).unwrap_or_default();
+        let (version, policy) = (field("redis_version"), field("maxmemory_policy"));
+        if version.split('.').next().and_then(|major| major.parse().ok()) < Some(7u32) {
+            return unfit(format!("is version {version:?}; 7 or later is needed"));
+        }
+        if self.eviction == Eviction::Refused && policy != "noeviction" {
+            return unfit(format!(
+                "may evict keys, whose work would run twice: its maxmemory-policy is {policy:?}; \
+                 set it to noeviction, or call allow_eviction()"
+            ));
+        }
+        if field("role") == "slave" {
+            self.connector.disconnect();
+            return Err(Fault::NotReached("it is a replica".into()));
+        }
+        // Hosted services often forbid CONFIG, and then nothing is known.
+        let mut config = cmd("CONFIG");
+        config.arg("GET").arg("appendfsync").arg("no-appendfsync-on-rewrite");
+        let config =
+            self.connector.try_send::<HashMap<String, String>>(&config, Some(node)).await?;
+        let config = config.unwrap_or_default();
+        let is = |name: &str, wanted: &str| config.get(name).is_some_and(|value| value == wanted);
+        Ok(field("aof_enabled") == "1"
+            && is("appendfsync", "always")
+            && is("no-appendfsync-on-rewrite", "no"))
+    }
+}
+
+fn strange_reply() -> Fault {
+    Fault::ReplyLost("its reply is not the script's".into())
+}
+
+impl Server for Redis {
+    const NAME: &'static str = "Redis";
+
+    async fn load(&self, id: &RecordId) -> Tried<Seen> {
+        match self.run(&self.finish, id, &NEVER_MET).await? {
+            Swapped::Refused(seen) => Ok(seen),
+            Swapped::Applied(_) => Err(strange_reply()),
+        }
+    }
+
+    async fn swap(&self, swap: &Swap) -> Tried<Swapped> {
+        let script = if swap.admits() { &self.admit } else { &self.finish };
+        self.run(script, swap.write.id(), &value::argument(swap)).await
+    }
+
+    async fn scan(&self, scan: &Scan) -> Tried<Page> {
+        let Step { heads, now, mut position } =
+            self.step(scan.tenant.as_ref(), scan.after.as_ref()).await?;
+        let (mut wanted, mut bytes) = (Vec::new(), 0);
+        for (id, head) in
+            heads.into_iter().filter(|(_, head)| head.is_unfinished() || !scan.unfinished_only)
+        {
+            if bytes < Scan::PAGE_BYTES {
+                bytes += head.bytes();
+                wanted.push(id);
+            } else {
+                position.left_over.push(id);
+            }
+        }
+        let records = try_join_all(wanted.iter().map(|id| self.get(id))).await?;
+        let records =
+            records.into_iter().flatten().filter(|record| scan.selects(record, now)).collect();
+        Ok(Page { records, now, next: position.into_cursor() })
+    }
+
+    async fn tally(&self, tenant: Option<&TenantName>, after: Option<&Cursor>) -> Tried<Tally> {
+        let Step { heads, now, position } = self.step(tenant, after).await?;
+        let records = (heads.into_iter()).map(|(id, head)| Tallied {
+            id,
+            bytes: head.bytes(),
+            held_since: head.held_since(now),
+        });
+        Ok(Tally { records: records.collect(), now, next: position.into_cursor() })
+    }
+
+    /// The server frees expired keys by itself.
+    async fn sweep_batch(&self) -> Tried<u64> {
+        Ok(0)
+    }
+
+    async fn check(&self) -> Tried<bool> {
+        let nodes = self.primaries().await?.0;
+        let synced = try_join_all(nodes.into_iter().map(|node| self.check_node(node))).await?;
+        Ok(synced.into_iter().all(|synced| synced))
+    }
+
+    fn distrust_connection(&self) {
+        self.connector.disconnect();
+    }
+
+    fn disconnect(&self) {
+        self.connector.disconnect();
+    }
+}

@@ -1,0 +1,284 @@
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, SystemTime};
+
+use futures_timer::Delay;
+use onceward::{Op, Store, internal};
+use onceward_core::{
+    Backend, BackendStats, BoxFuture, Caller, Error, ErrorKind, Expect, Page, Quota, Record,
+    RecordId, Reply, Result, Scan, Seen, Span, Swap, Swapped, TenantName, Timestamp, Usage, Write,
+    ready,
+};
+use parking_lot::Mutex;
+
+use crate::census::Census;
+use crate::order::Order;
+use crate::retry::Tries;
+use crate::runtime::Runtime;
+use crate::{Server, Settings, Timeout, Tried};
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+/// How long a claim waits for a new census before it goes by the old one.
+const CENSUS_WAIT: Duration = Duration::from_millis(250);
+
+/// A [`Backend`] on a server.
+pub struct Remote<S>(Arc<Shared<S>>);
+
+/// Each call holds one, so the runtime lives until the last is over.
+struct Shared<S> {
+    server: S,
+    runtime: Runtime,
+    lease: Span,
+    timeout: Timeout,
+    cap: Quota,
+    order: Order,
+    /// None is taken until a quota or the stats need one.
+    census: Mutex<Option<Census>>,
+    census_turn: tokio::sync::Mutex<()>,
+    closed: AtomicBool,
+}
+
+/// Opens a store on the server that `make` describes.
+pub fn connect<S: Server>(
+    settings: Settings,
+    make: impl FnOnce(Timeout) -> Result<S> + Send + 'static,
+) -> Op<Store> {
+    internal::op(async move {
+        let ((lease, timeout), own) =
+            (settings.checked()?, internal::backend_settings(&settings.store)?);
+        let remote = Remote(Arc::new(Shared {
+            server: make(timeout)?,
+            runtime: Runtime::start()?,
+            lease,
+            timeout,
+            cap: own.cap,
+            order: Order::default(),
+            census: Mutex::default(),
+            census_turn: Default::default(),
+            closed: false.into(),
+        }));
+        let synced = remote.call(move |shared| async move {
+            shared.retrying(|| shared.server.prepare()).await?;
+            shared.retrying(|| shared.server.check()).await
+        });
+        if !synced.await? {
+            tracing::warn!(target: "onceward", "{} is not known to sync before it answers: a crash of the server can lose keys", S::NAME);
+        }
+        if own.background_sweep {
+            remote.0.runtime.handle.spawn(sweep_regularly(Arc::downgrade(&remote.0)));
+        }
+        internal::store_on(&settings.store, Arc::new(remote))
+    })
+}
+
+async fn sweep_regularly<S: Server>(shared: Weak<Shared<S>>) {
+    loop {
+        tokio::time::sleep(SWEEP_INTERVAL).await;
+        let Some(shared) = shared.upgrade().filter(|shared| !shared.closed.load(SeqCst)) else {
+            return;
+        };
+        if let Err(error) = shared.sweep().await {
+            tracing::warn!(target: "onceward", %error, "a sweep failed");
+        }
+    }
+}
+
+impl<S: Server> Remote<S> {
+    /// The driver.
+    pub fn server(&self) -> &S {
+        &self.0.server
+    }
+
+    /// The time allowed for a call.
+    pub fn timeout(&self) -> Timeout {
+        self.0.timeout
+    }
+
+    fn call<T: Send + 'static, F>(&self, work: impl FnOnce(Arc<Shared<S>>) -> F) -> Reply<T>
+    where
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        if self.0.closed.load(SeqCst) {
+            return ready(Err(Error::new(ErrorKind::Closed, "the store is closed")));
+        }
+        Box::pin(self.0.runtime.spawn(work(self.0.clone())))
+    }
+}
+
+impl<S: Server> Shared<S> {
+    async fn retrying<T, F: Future<Output = Tried<T>>>(&self, once: impl Fn() -> F) -> Result<T> {
+        Tries::starting_now(self.timeout).run(&self.server, once).await
+    }
+
+    async fn sweep(&self) -> Result<u64> {
+        let mut swept = 0;
+        // A small batch is the last one: waiting for an empty one could go on for ever under load.
+        loop {
+            let batch = self.retrying(|| self.server.sweep_batch()).await?;
+            swept += batch;
+            if batch < Scan::PAGE_RECORDS as u64 {
+                return Ok(swept);
+            }
+        }
+    }
+
+    async fn count(&self, tenant: Option<&TenantName>) -> Result<Census> {
+        let (mut census, mut after) = (Census::starting_now(), None);
+        loop {
+            let page = self.retrying(|| self.server.tally(tenant, after.as_ref())).await?;
+            census.add_page(&page);
+            after = page.next;
+            if after.is_none() {
+                return Ok(census);
+            }
+        }
+    }
+
+    /// Takes a new census, unless the one at hand is `good` once it is this call's turn.
+    async fn refresh_census(&self, good: impl Fn(&Census) -> bool) -> Result<()> {
+        let _turn = self.census_turn.lock().await;
+        if !self.census.lock().as_ref().is_some_and(good) {
+            let census = self.count(None).await?;
+            *self.census.lock() = Some(census);
+        }
+        Ok(())
+    }
+
+    async fn freshen_for_quota(self: &Arc<Self>) {
+        let stale = self.census.lock().as_ref().map(Census::is_stale);
+        if stale == Some(false) || (stale.is_some() && self.census_turn.try_lock().is_err()) {
+            return;
+        }
+        let this = self.clone();
+        let refreshed = self
+            .runtime
+            .spawn(async move { this.refresh_census(|census| !census.is_stale()).await });
+        let patience = if stale.is_some() { CENSUS_WAIT } else { self.timeout.for_one_try() };
+        if !matches!(tokio::time::timeout(patience, refreshed).await, Ok(Ok(()))) {
+            // Until a count is in, this replica's own writes are all that is known.
+            self.census.lock().get_or_insert_with(Census::starting_now);
+        }
+    }
+
+    fn reserve(&self, swap: &Swap) -> Result<()> {
+        let Some(census) = &mut *self.census.lock() else { return Ok(()) };
+        if swap.admits() {
+            census.admit(swap, self.cap)?;
+        }
+        census.apply(swap);
+        Ok(())
+    }
+
+    async fn swap(self: &Arc<Self>, swap: &Swap, mut tries: Tries) -> Result<Swapped> {
+        if swap.admits() && !(swap.quota.is_unlimited() && self.cap.is_unlimited()) {
+            self.freshen_for_quota().await;
+        }
+        if let Err(at_quota) = self.reserve(swap) {
+            // Replays go on.
+            let seen = tries.run(&self.server, || self.server.load(swap.write.id())).await?;
+            let is_new_work = swap.expect.is_met(seen.record.as_deref(), seen.now);
+            return if is_new_work { Err(at_quota) } else { Ok(Swapped::Refused(seen)) };
+        }
+        let swapped = tries.run(&self.server, || self.server.swap(swap)).await;
+        if !matches!(swapped, Ok(Swapped::Applied(_)))
+            && let Some(census) = &mut *self.census.lock()
+        {
+            census.take_back(swap);
+        }
+        // A removal leaves no version to recognise. Cluster drivers also resend without a word.
+        let may_be_resent = tries.lost_a_reply || matches!(swap.expect, Expect::Held(_));
+        match (swapped.map_err(|error| tries.of_write(error))?, &swap.write) {
+            (Swapped::Refused(Seen { record: None, now }), Write::Remove(_)) if may_be_resent => {
+                Ok(Swapped::Applied(now))
+            }
+            (swapped, _) => Ok(swapped),
+        }
+    }
+}
+
+impl<S: Server> Backend for Remote<S> {
+    fn load(&self, id: &RecordId, _: Caller) -> Reply<Seen> {
+        let (turn, id) = (self.0.order.read(id), id.clone());
+        let mut tries = Tries::starting_now(self.0.timeout);
+        self.call(|shared| async move {
+            turn.wait().await;
+            tries.run(&shared.server, || shared.server.load(&id)).await
+        })
+    }
+
+    fn swap(&self, swap: Swap, _: Caller) -> Reply<Swapped> {
+        let (turn, tries) = (self.0.order.write(&swap), Tries::starting_now(self.0.timeout));
+        self.call(|shared| async move {
+            turn.wait().await;
+            shared.swap(&swap, tries).await
+        })
+    }
+
+    fn scan(&self, scan: Scan) -> Reply<Page> {
+        // A listing shows the claims that were dropped just before it.
+        let drained = scan.after.is_none().then(|| self.0.order.drained());
+        self.call(|shared| async move {
+            if let Some(drained) = drained {
+                drained.await;
+            }
+            shared.retrying(|| shared.server.scan(&scan)).await
+        })
+    }
+
+    /// Polls, less often the longer the owner takes.
+    fn changed(&self, held: &Record) -> BoxFuture<()> {
+        let age = Timestamp::from(SystemTime::now()).since(held.claimed().unwrap_or_default());
+        let pause = Duration::from(age) / 4;
+        Box::pin(Delay::new(pause.clamp(Duration::from_millis(10), Duration::from_millis(250))))
+    }
+
+    fn sweep(&self) -> Reply<u64> {
+        self.call(|shared| async move { shared.sweep().await })
+    }
+
+    fn usage(&self, tenant: &TenantName) -> Reply<Usage> {
+        let tenant = tenant.clone();
+        self.call(|shared| async move { Ok(shared.count(Some(&tenant)).await?.total) })
+    }
+
+    fn stats(&self) -> Reply<BackendStats> {
+        self.call(|shared| async move {
+            let synced = shared.retrying(|| shared.server.check()).await?;
+            shared.refresh_census(|census| census.was_slow() && !census.is_stale()).await?;
+            let census = shared.census.lock();
+            Ok(BackendStats {
+                usage: census.as_ref().map(|census| census.total).unwrap_or_default(),
+                oldest_open_claim: census.as_ref().and_then(|census| census.oldest_open_claim),
+                synced,
+                engine: None,
+            })
+        })
+    }
+
+    fn health(&self) -> Reply<()> {
+        self.call(|shared| async move {
+            shared.retrying(|| shared.server.check()).await?;
+            if !shared.cap.is_unlimited() {
+                shared.freshen_for_quota().await;
+            }
+            let total = shared.census.lock().as_ref().map(|census| census.total);
+            shared
+                .cap
+                .admit(Usage { open_claims: 0, ..total.unwrap_or_default() }, || "the store".into())
+        })
+    }
+
+    fn close(&self) -> Reply<()> {
+        self.0.closed.store(true, SeqCst);
+        let (shared, drained) = (self.0.clone(), self.0.order.drained());
+        Box::pin(self.0.runtime.spawn(async move {
+            drained.await;
+            shared.server.disconnect();
+            Ok(())
+        }))
+    }
+
+    fn liveness_lease(&self) -> Option<Span> {
+        Some(self.0.lease)
+    }
+}

@@ -1,0 +1,18 @@
+//! What onceward's shared backends have in common: a runtime of their own, time-outs and retries,
+//! the order of calls on a key, and approximate quotas. A driver implements [`Server`].
+//!
+//! **Internal.** Anything here may change in any release.
+
+mod backend;
+mod census;
+mod order;
+mod retry;
+mod row;
+mod runtime;
+mod server;
+mod settings;
+
+pub use backend::{Remote, connect};
+pub use row::{Row, Tallied, read_record};
+pub use server::{Fault, Server, Tally, Tried};
+pub use settings::{Settings, Timeout};

@@ -1,0 +1,75 @@
+use onceward_core::{
+    Cursor, Error, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName, Timestamp,
+};
+
+use crate::Tallied;
+
+/// The result of one try at a server.
+pub type Tried<T> = Result<T, Fault>;
+
+/// Why a try failed.
+#[derive(Debug)]
+pub enum Fault {
+    /// The server did not carry it out, and may later.
+    NotReached(String),
+    /// The server may have carried it out.
+    ReplyLost(String),
+    /// It was not carried out, and another try would not help.
+    Refused(Error),
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+/// A page of a census.
+#[derive(Debug)]
+pub struct Tally {
+    /// The records, without their payloads.
+    pub records: Vec<Tallied>,
+    /// The server's time.
+    pub now: Timestamp,
+    /// Where to go on, unless this was the last page.
+    pub next: Option<Cursor>,
+}
+
+/// A driver. Each call is one try, which may be dropped at any point.
+pub trait Server: Send + Sync + 'static {
+    /// The kind of server, for errors. Its URL is never shown: it may hold a password.
+    const NAME: &'static str;
+
+    /// Gets the server ready for its first call.
+    fn prepare(&self) -> impl Future<Output = Tried<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Reads a key.
+    fn load(&self, id: &RecordId) -> impl Future<Output = Tried<Seen>> + Send;
+
+    /// Writes a key if it is as expected, and otherwise reads it. Quotas are not its concern.
+    fn swap(&self, swap: &Swap) -> impl Future<Output = Tried<Swapped>> + Send;
+
+    /// Reads a page.
+    fn scan(&self, scan: &Scan) -> impl Future<Output = Tried<Page>> + Send;
+
+    /// Reads a page of a census, of one tenant or of all.
+    fn tally(
+        &self,
+        tenant: Option<&TenantName>,
+        after: Option<&Cursor>,
+    ) -> impl Future<Output = Tried<Tally>> + Send;
+
+    /// Frees up to [`Scan::PAGE_RECORDS`] expired records, and counts them.
+    fn sweep_batch(&self) -> impl Future<Output = Tried<u64>> + Send;
+
+    /// Fails if the server is unfit to hold keys. Otherwise says whether it syncs before it answers.
+    fn check(&self) -> impl Future<Output = Tried<bool>> + Send;
+
+    /// A try timed out, so its connection may be dead.
+    fn distrust_connection(&self) {}
+
+    /// Lets go of idle connections.
+    fn disconnect(&self);
+}

@@ -1,0 +1,47 @@
+#!/usr/bin/env python3
+"""Compares the public API, as rustdoc shows it, with tests/public-api.txt.
+
+A line that goes is a break. After an addition, record it with --record.
+"""
+
+import html
+import pathlib
+import re
+import subprocess
+import sys
+
+ROOT = pathlib.Path(__file__).resolve().parent.parent
+RECORDED = ROOT / "tests/public-api.txt"
+CRATES = ["onceward", "onceward_http", "onceward_postgres", "onceward_redis"]
+SIGNATURE = re.compile(r'class="(?:code-header|rust item-decl|structfield section-header)">(.*?)</(?:h3|h4|pre|code)>', re.S)
+# Methods of traits repeat what their `impl` line says, and these traits are the compiler's own.
+NOISE = re.compile(r"^fn |^impl\b.* !?(Freeze|UnsafeUnpin|StructuralPartialEq|RefUnwindSafe|UnwindSafe) for")
+
+
+def signatures(page):
+    own_part = re.split(r'id="(?:blanket-implementations|foreign-impls|deref-methods)', page.read_text())[0]
+    for found in SIGNATURE.findall(own_part):
+        found = re.sub(r"<summary.*?</summary>|<div class=\"docblock.*?</div>", "", found, flags=re.S)
+        text = " ".join(html.unescape(re.sub(r"<[^>]*>|§|ⓘ", "", found.replace("<div", " <div"))).split())
+        # An enum's variants have lines of their own, so that a new one is an addition.
+        text = re.sub(r"(pub enum [^{]*) \{.*", r"\1", text)
+        if page.name.startswith("trait.") or not NOISE.search(text):
+            yield text
+
+
+subprocess.run(["cargo", "doc", "--quiet", "--workspace", "--no-deps", "--lib"], cwd=ROOT, check=True)
+found = {
+    f"{crate}::{page.name.split('.')[1]}: {signature}"
+    for crate in CRATES
+    for page in (ROOT / "target/doc" / crate).glob("*.*.html")
+    for signature in signatures(page)
+}
+recorded = set(RECORDED.read_text().splitlines()) if RECORDED.exists() else set()
+for line in sorted(recorded - found):
+    print("broken:", line)
+if recorded <= found and "--record" in sys.argv:
+    RECORDED.write_text("".join(line + "\n" for line in sorted(found)))
+    sys.exit()
+for line in sorted(found - recorded):
+    print("not recorded:", line)
+sys.exit(found != recorded)

@@ -1,0 +1,63 @@
+use onceward_testkit::conformance::records::{all_pages, essence};
+
+use super::*;
+
+#[test]
+fn an_export_imports_unchanged_and_twice_is_harmless() {
+    let scene = Scene::new();
+    let (file, copy) = (scene.path("export.jsonl"), scene.path("copy"));
+    assert_eq!(tool([&"export", &scene.store, &file, &"--json"]).json()[0]["exported_records"], 4);
+    tool([&"export", &scene.store, &file]).assert_failed(1, "already exists");
+    assert_eq!(tool([&"import", &copy, &file, &"--json"]).json()[0]["inserted"], 4);
+    assert_eq!(tool([&"import", &copy, &file, &"--json"]).json()[0]["already_present"], 4);
+    let [original, copy] = [&scene.store, &copy].map(|path| {
+        let store = Store::open(path).unwrap();
+        all_pages(|after| store.export(after))
+    });
+    assert!(original.values().map(essence).eq(copy.values().map(essence)));
+}
+
+#[test]
+fn each_bad_line_is_named_and_the_others_are_imported() {
+    let scene = Scene::new();
+    let year = jiff::Timestamp::now().strftime("%Y").to_string().parse::<u32>().unwrap() + 2;
+    let line = |key: &str, status: &str, time: &str| {
+        format!(
+            r#"{{"tenant":"old","key":"{key}","status":"{status}","result":"ok","expires_at":{time}}}"#
+        )
+    };
+    let later = format!("\"{year}-01-01T00:00:00Z\"");
+    let lines = [
+        format!("\u{feff}{}", line("a", "completed", &later)),
+        String::new(),
+        line("b", "FAILED", &format!("\"{year}-01-01 02:00:00+02:00\"")),
+        "{\"tenant\":".into(),
+        line("c", "done", &later),
+        line("d", "completed", "1900000000"),
+        line("e", "completed", &later.replace('Z', "")),
+        line("", "completed", &later),
+        line("f", "completed", &later).replace("result", "resutl"),
+        line("g", "completed", "\"2001-01-01T00:00:00Z\""),
+    ];
+    std::fs::write(scene.path("lines"), lines.join("\r\n")).unwrap();
+    let run = tool([&"import", &scene.store, &scene.path("lines"), &"--json"]);
+    for cause in [
+        "line 4: EOF",
+        "line 5: the status is \"done\"",
+        "line 6: expires_at is 1900000000",
+        "line 7: expires_at",
+        "line 8: key \"\"",
+        "line 9: unknown field `resutl`",
+    ] {
+        run.assert_failed(7, cause);
+    }
+    let counts: serde_json::Value = serde_json::from_str(&run.out).unwrap();
+    assert_eq!(counts["bad_lines"], 6);
+    let mut listed = tool([&"list", &scene.store, &"--tenant", &"old", &"--json"]).json();
+    listed.sort_by_key(|record| record["key"].to_string());
+    let shown: Vec<_> = listed
+        .iter()
+        .map(|record| format!("{} {} {}", record["key"], record["status"], record["expires_at"]))
+        .collect();
+    assert_eq!(shown, [format!(r#""a" "completed" {later}"#), format!(r#""b" "failed" {later}"#)]);
+}
