@@ -14,12 +14,14 @@ use redb::ReadableTable;
 
 const RESULT: [u8; 256] = [7; 256];
 
+type Request<'a> = &'a (dyn Fn(&Key) + Sync);
+
 /// One iteration is one request from each of `threads` threads, each with a fresh key.
 fn contend(
     criterion: &mut Criterion,
     name: &str,
     threads: u64,
-    contenders: &[(&str, &(dyn Fn(&Key) + Sync))],
+    contenders: &[(&str, Request<'_>)],
 ) {
     let (mut group, issued) = (criterion.benchmark_group(name), AtomicU64::new(0));
     group

@@ -95,7 +95,7 @@ fn salvage_saves_all_that_the_damage_did_not_touch() {
 
 #[test]
 fn salvage_admits_each_loss() {
-    onceward_testkit::damage::hush_redb_panics();
+    onceward_engine::hush_redb_panics();
     let specimens = [Ending::Closed, Ending::Killed].map(Specimen::new);
     let with_losses = (0..150).filter(|&seed| {
         let specimen = &specimens[seed as usize % 2];

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 use onceward::{ErrorKind, Outcome, Store, internal};
+use onceward_engine::fs::Directory;
 use onceward_engine::{Step, Threads};
 use onceward_testkit::damage::finish;
 use onceward_testkit::disk::{Fate, Fault, Operation, SimDisk};
@@ -147,6 +148,8 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
         let mut completion = owner.complete([7; 14_000]).into_future();
         assert!(poll_once(&mut completion).is_pending());
         if halt_at_sync {
+            // redb trims its file after a commit, and leaves that unsynced.
+            disk.open("archive").and_then(|archive| archive.sync()).unwrap();
             assert_eq!(disk.unsynced_sectors(), 0);
             disk.plan(1, Fault::Halt);
         }

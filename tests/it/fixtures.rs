@@ -41,7 +41,9 @@ fn write_the_fixture_of_this_format() -> Result<()> {
     let store = open(&OsDirectory::new(fixture(FORMAT_VERSION)), Threads::Manual)?;
     // Flushes in place of the engine's threads, which would also checkpoint.
     let flusher = store.clone();
-    std::thread::spawn(move || while internal::engine(&flusher).unwrap().step(Step::Flush).is_ok() {});
+    std::thread::spawn(
+        move || while internal::engine(&flusher).unwrap().step(Step::Flush).is_ok() {},
+    );
     for place in ["archived", "journaled"] {
         internal::engine(&store)?.step(Step::Checkpoint)?;
         let tenant = store.tenant(place)?;

@@ -12,6 +12,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 fn main() -> ExitCode {
+    onceward_engine::hush_redb_panics();
     let args = args::Args::parse();
     let terminal = terminal::Terminal { json: args.json, confirmed: args.yes };
     match commands::run(args.command, &terminal) {

@@ -39,5 +39,5 @@ mod workers;
 
 pub use config::{Config, Durability, Opening, Threads};
 pub use engine::{Engine, Step};
-pub use inspect::{Progress, Salvaged, Verified, decode_untrusted, salvage};
+pub use inspect::{Progress, Salvaged, Verified, decode_untrusted, hush_redb_panics, salvage};
 pub use slots::FORMAT_VERSION;

@@ -1,11 +1,11 @@
 //! A store with known contents, to damage and read again.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 use std::time::Duration;
 
 use onceward::{Error, ErrorKind, Result, Status, Store, internal};
-use onceward_engine::{Progress, Salvaged, Step, Threads, salvage};
+use onceward_engine::{Progress, Salvaged, Step, Threads, hush_redb_panics, salvage};
 
 use crate::dice::Dice;
 use crate::disk::SimDisk;
@@ -204,19 +204,6 @@ fn read_key(store: &Store, key: usize) -> Result<(Option<View>, Option<Vec<u8>>)
     let tenant = store.tenant(["a", "b"][key % 2])?;
     let record = finish(store, tenant.get(key.to_string()))?;
     Ok((record.as_ref().map(View::of), tenant.table("rows").get(key.to_string()).blocking()?))
-}
-
-/// Keeps quiet about redb's panics, which the engine catches. All others still fail the run.
-pub fn hush_redb_panics() {
-    static HUSH: Once = Once::new();
-    HUSH.call_once(|| {
-        let report = std::panic::take_hook();
-        std::panic::set_hook(Box::new(move |panic| {
-            if panic.location().is_some_and(|location| location.file().contains("onceward")) {
-                report(panic);
-            }
-        }));
-    });
 }
 
 /// Flips one bit at a time in stores that no process has open, and counts the verdicts.

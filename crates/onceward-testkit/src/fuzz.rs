@@ -9,10 +9,11 @@ use std::sync::LazyLock;
 use onceward::internal::Request;
 use onceward_core::json::{self, NullMembers};
 use onceward_core::{StoredFingerprint, TenantName, Timestamp, codec};
+use onceward_engine::hush_redb_panics;
 use onceward_http::internal::{decode_response, parse_key};
 use onceward_http::{encode_response, request_fingerprint};
 
-use crate::damage::{Ending, Specimen, hush_redb_panics};
+use crate::damage::{Ending, Specimen};
 use crate::dice::Dice;
 use crate::sim::{self, Faults};
 

@@ -88,12 +88,13 @@ async fn a_bad_key_or_no_tenant_is_refused() {
             "a, b",
             "a b",
             "a\"b",
-            "é",
             &long,
             &format!("\"{long}\""),
         ] {
             client.send(post("/", key), "").await.assert_problem(400, "invalid-key");
         }
+        let accented = Request::post("/").header("idempotency-key", "é".as_bytes());
+        client.send(accented, "").await.assert_problem(400, "invalid-key");
         let repeated = post("/", "key").header("idempotency-key", "key");
         client.send(repeated, "").await.assert_problem(400, "invalid-key");
         client.send(anonymous("/", "key"), "").await.assert_problem(401, "no-tenant");
@@ -135,7 +136,8 @@ async fn the_same_key_for_another_request_is_refused() {
         let (layer, runs) = (layer(), Runs::default());
         // Nested, where axum hides the prefix, and layered twice.
         let inner = runs.router(numbered).layer(layer.clone()).layer(layer);
-        let client = listen(version, Router::new().nest("/{account}", inner)).await;
+        let client =
+            listen(version, Router::new().nest("/a", inner.clone()).nest("/b", inner)).await;
         client.send(post("/a/pay?x=1", "key"), "body").await.assert_fresh(200);
         for (request, body) in [
             (post("/a/pay?x=1", "key").method(Method::PATCH), "body"),

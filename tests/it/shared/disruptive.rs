@@ -117,11 +117,8 @@ async fn three_replicas_charge_once_through_a_kill_a_pause_and_a_restart_of_the_
         control("--stop", server);
         sleep(Duration::from_secs(1)).await;
         control("--start", server);
-        server
-            .open(&namespace(), Store::builder())
-            .tenant("probe")
-            .map(|tenant| fill(&tenant, 0..30, b""))
-            .unwrap();
+        let probe = server.open(&namespace(), Store::builder()).tenant("probe").unwrap();
+        assert!((0..30).all(|key| result_of(&probe, [key]).is_none()), "every node answers");
         await_charges(100);
         over.store(true, SeqCst);
 

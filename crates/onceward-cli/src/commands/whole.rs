@@ -10,18 +10,7 @@ use crate::failure::{Exit, Failure, Result};
 use crate::target::{Access, Target};
 use crate::terminal::{Progress, Terminal, note};
 
-/// redb panics on some damage. The engine turns that into an error, which is all there is to say.
-fn hush_redb() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        if panic.location().is_some_and(|location| location.file().contains("onceward")) {
-            report(panic);
-        }
-    }));
-}
-
 pub(super) fn verify(dir: PathBuf, terminal: &Terminal) -> Result<()> {
-    hush_redb();
     let verified =
         Target::reach(&dir.into(), Access::Verify)?.count("verifying", Request::Verify)?;
     terminal.show(vec![
@@ -41,7 +30,6 @@ pub(super) fn backup(dir: PathBuf, dest: &Path, terminal: &Terminal) -> Result<(
 }
 
 pub(super) fn salvage(dir: &Path, dest: &Path, terminal: &Terminal) -> Result<()> {
-    hush_redb();
     let (source, destination) = (OsDirectory::read_only(dir), OsDirectory::new(dest));
     let salvaged =
         onceward_engine::salvage(source, &destination, &Progress::new("salvaging").for_engine())?;

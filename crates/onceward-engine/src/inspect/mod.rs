@@ -28,3 +28,17 @@ pub fn decode_untrusted(bytes: &[u8]) -> Result<()> {
     }
     Ok(())
 }
+
+/// Keeps the process quiet about redb's panics on damage, which the engine turns into errors. For
+/// programs of our own only: the hook is global.
+pub fn hush_redb_panics() {
+    static HUSH: std::sync::Once = std::sync::Once::new();
+    HUSH.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if !panic.location().is_some_and(|location| location.file().contains("/redb-")) {
+                report(panic);
+            }
+        }));
+    });
+}
