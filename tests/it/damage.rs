@@ -1,10 +1,12 @@
 //! Damage is an error, never a store with a hole.
 
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
 use onceward::{ErrorKind, ManualClock, Store, internal};
 use onceward_testkit::claimed;
 use onceward_testkit::damage::{Ending, Specimen, Verdict, flip_bits};
 use onceward_testkit::dice::Dice;
-use onceward_testkit::disk::SimDisk;
+use onceward_testkit::disk::{Fault, Operation, SimDisk};
 
 use crate::support::*;
 
@@ -91,6 +93,19 @@ fn salvage_saves_all_that_the_damage_did_not_touch() {
         disk.flip("journal", offset_of(&disk.contents("journal"), &format!("result {key};")), 1);
         assert_eq!(specimen.salvage(&disk).1, 1);
     }
+}
+
+#[test]
+fn salvage_reads_around_a_bad_sector_of_the_journal() {
+    let specimen = Specimen::new(Ending::Killed);
+    let (disk, reads) = (specimen.disk.fork(), AtomicU32::new(0));
+    // After the header, the ring is read whole and then sector by sector.
+    disk.set_hook(move |operation, file| {
+        let is_journal = (operation, file) == (Operation::Read, "journal");
+        (is_journal && matches!(reads.fetch_add(1, SeqCst), 1 | 129)).then_some(Fault::Fail)
+    });
+    let (report, lacking) = specimen.salvage(&disk);
+    assert_eq!((report.losses.len(), lacking), (1, 0));
 }
 
 #[test]

@@ -20,6 +20,20 @@ fn assert_wrote_nothing(tenant: &Tenant) -> Claim {
 }
 
 #[test]
+fn a_closure_can_refuse_for_good() {
+    let tenant = in_memory(Store::builder()).tenant("shop").unwrap();
+    let refuse = claimed(claim(&tenant, "key")).complete_with(|tx| {
+        tx.mark_failed();
+        put(tx)
+    });
+    refuse.blocking().unwrap();
+    assert!(
+        matches!(claim(&tenant, "key"), Ok(onceward::Outcome::Failed(stored)) if stored.bytes() == b"result")
+    );
+    assert_eq!(tenant.table("table").get("row").blocking().unwrap().unwrap(), b"value");
+}
+
+#[test]
 fn a_closure_that_errs_panics_or_lost_its_claim_writes_nothing() {
     let clock = ManualClock::new();
     let tenant = in_memory(

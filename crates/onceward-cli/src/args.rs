@@ -57,7 +57,7 @@ pub(crate) enum Command {
     Backup { dir: PathBuf, dest: PathBuf },
     /// Rewrite a store that is not in use, to give its free space back
     Compact { dir: PathBuf },
-    /// Write every live record, with its result, as JSON Lines
+    /// Write every live record, with its result, as JSON Lines. Table rows are left out
     Export {
         #[command(flatten)]
         location: Location,
@@ -160,7 +160,8 @@ pub(crate) struct List {
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("outcome").required(true))]
-#[command(group = ArgGroup::new("payload").conflicts_with("forget"))]
+#[command(group = ArgGroup::new("payload").conflicts_with("forget").requires("form"))]
+#[command(group = ArgGroup::new("form").conflicts_with("forget"))]
 pub(crate) struct Resolve {
     #[command(flatten)]
     pub(crate) key: Key,
@@ -173,18 +174,24 @@ pub(crate) struct Resolve {
     /// The work never happened: a retry runs it
     #[arg(long, group = "outcome")]
     pub(crate) forget: bool,
-    /// The result. For a key of `Tenant::run`, it must be JSON
+    /// The result. Say what reads it, with --http-status, --typed or --raw
     #[arg(long, group = "payload", value_name = "TEXT")]
     pub(crate) result: Option<OsString>,
     /// A file that holds the result, byte for byte
     #[arg(long, group = "payload", value_name = "FILE")]
     pub(crate) result_file: Option<PathBuf>,
     /// For a key of the HTTP layer: the status of the response, whose body is the result
-    #[arg(long, value_name = "CODE", conflicts_with = "forget")]
+    #[arg(long, value_name = "CODE", group = "form")]
     pub(crate) http_status: Option<StatusCode>,
     /// A header of that response, as "Name: value". May be repeated
     #[arg(long, requires = "http_status", value_parser = header)]
     pub(crate) header: Vec<(HeaderName, HeaderValue)>,
+    /// For a key of `Tenant::run`: the result is JSON
+    #[arg(long, group = "form")]
+    pub(crate) typed: bool,
+    /// For a key of `Tenant::claim`: the result is stored as it is
+    #[arg(long, group = "form")]
+    raw: bool,
     /// How long the result is kept, such as 72h [default: 24h]. A running service applies its own
     #[arg(long, value_parser = duration, value_name = "TIME")]
     pub(crate) ttl: Option<Duration>,

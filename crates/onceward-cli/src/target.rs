@@ -1,5 +1,6 @@
 //! Reaching a store: through its service's socket, by opening it, or by connecting to its server.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -48,10 +49,11 @@ impl Target {
         if let Some(url) = location.store.to_str().filter(|text| text.contains("://")) {
             return connect(url, location.namespace.as_deref(), access, builder).map(Self::Opened);
         }
+        directory(&location.store)?;
         if let Some(client) = Client::connect(&location.store)? {
             return Ok(Self::Service(client));
         }
-        let builder = builder.max_key_bytes(NAME_BYTES_MAX).max_tenant_bytes(NAME_BYTES_MAX);
+        let builder = builder.max_key_bytes(NAME_BYTES_MAX).max_tenant_name_bytes(NAME_BYTES_MAX);
         let opening = match access {
             Access::Read | Access::Write => Opening::Existing,
             Access::Verify => Opening::ExistingChecked,
@@ -114,6 +116,22 @@ impl Target {
             }))
         })
     }
+}
+
+/// Refuses a server's address where a directory belongs, and does not repeat its password.
+pub(crate) fn directory<P: AsRef<Path>>(path: P) -> Result<P> {
+    let text = path.as_ref().to_string_lossy();
+    if text.contains("://") {
+        return Err(
+            Exit::Usage.because("this takes a directory, not a URL: use the server's own tools")
+        );
+    }
+    if ["host=", "dbname=", "password="].iter().any(|word| text.contains(word))
+        && !path.as_ref().exists()
+    {
+        return Err(Exit::Usage.because("write the connection string as a postgres:// URL"));
+    }
+    Ok(path)
 }
 
 pub(crate) struct Counted {

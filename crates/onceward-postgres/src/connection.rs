@@ -79,6 +79,10 @@ impl Connections {
         row.ok_or_else(|| Fault::ReplyLost("it sent no row".into()))
     }
 
+    pub(crate) fn size_max(&self) -> usize {
+        self.0.status().max_size
+    }
+
     pub(crate) fn drop_idle(&self) {
         self.0.retain(|_, _| false);
     }

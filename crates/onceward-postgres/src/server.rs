@@ -2,7 +2,7 @@ use onceward_core::{
     Blob, Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
     Timestamp,
 };
-use onceward_remote::{Fault, Server, Tallied, Tally, Tried, read_record};
+use onceward_remote::{Condition, Fault, Server, Tallied, Tally, Tried, read_record};
 use tokio_postgres::Row;
 use tokio_postgres::types::FromSql;
 
@@ -124,15 +124,23 @@ impl Server for Postgres {
         column(&self.connections.query_one(&self.sql.sweep, &[]).await?, 0).map(i64::cast_unsigned)
     }
 
-    async fn check(&self) -> Tried<bool> {
-        let sql = "SELECT pg_is_in_recovery(), current_setting('fsync') = 'on'";
+    async fn check(&self) -> Tried<Condition> {
+        let sql = "SELECT pg_is_in_recovery(), current_setting('fsync') = 'on', current_setting('transaction_read_only') = 'on'";
         let row = self.connections.query_one(sql, &[]).await?;
         if column(&row, 0)? {
             // The next try may reach the primary.
             self.connections.drop_idle();
             return Err(Fault::NotReached("it is a standby".into()));
         }
-        column(&row, 1)
+        let read_only = || Error::new(ErrorKind::Unavailable, "PostgreSQL is read-only");
+        Ok(Condition {
+            synced: column(&row, 1)?,
+            refusal: column::<bool>(&row, 2)?.then(read_only),
+        })
+    }
+
+    fn concurrent_claims(&self) -> Option<usize> {
+        Some((self.connections.size_max() * 3 / 4).max(1))
     }
 
     fn distrust_connection(&self) {

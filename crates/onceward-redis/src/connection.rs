@@ -1,6 +1,7 @@
 //! One multiplexed connection to a server or to each node of a cluster, made anew when it breaks.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use onceward_core::{Error, ErrorKind, Result};
 use onceward_remote::{Fault, Tried};
@@ -33,6 +34,8 @@ pub(crate) struct Connector {
     seeds: Vec<Client>,
     link: Mutex<Option<Arc<Link>>>,
     connecting: tokio::sync::Mutex<()>,
+    /// When the server behind the link was last found fit to hold keys.
+    pub(crate) checked_at: Mutex<Option<Instant>>,
 }
 
 impl Connector {
@@ -49,7 +52,12 @@ impl Connector {
             // The driver panics if the program links two providers and has chosen none.
             let _chosen_before = rustls::crypto::aws_lc_rs::default_provider().install_default();
         }
-        Ok(Self { seeds, link: Mutex::default(), connecting: Default::default() })
+        Ok(Self {
+            seeds,
+            link: Mutex::default(),
+            connecting: Default::default(),
+            checked_at: Mutex::default(),
+        })
     }
 
     pub(crate) async fn link(&self) -> Tried<Arc<Link>> {
@@ -64,6 +72,7 @@ impl Connector {
             Fault::ReplyLost(text) => Fault::NotReached(text),
             other => other,
         })?;
+        *self.checked_at.lock() = None;
         Ok(self.link.lock().insert(link.into()).clone())
     }
 
@@ -79,6 +88,10 @@ impl Connector {
         let mut single = futures_util::future::select_ok(tries).await?.0;
         let info: InfoDict = redis::cmd("INFO").arg("cluster").query_async(&mut single).await?;
         if info.get::<u8>("cluster_enabled") != Some(1) {
+            if self.seeds.len() > 1 {
+                let why = "seeds are for a cluster, and this server is not in one";
+                return Err((redis::ErrorKind::InvalidClientConfig, why).into());
+            }
             return Ok(Link::Single(single));
         }
         let seeds = self.seeds.iter().map(|seed| seed.get_connection_info().clone());
@@ -141,6 +154,9 @@ pub(crate) fn fault(error: RedisError) -> Fault {
         (Some("WRONGTYPE"), _) => refused(ErrorKind::Damaged),
         (Some("READONLY" | "BUSY"), _) => Fault::NotReached(error.to_string()),
         (Some(_), RetryMethod::NoRetry) => refused(ErrorKind::Unavailable),
+        _ if error.kind() == redis::ErrorKind::InvalidClientConfig => {
+            refused(ErrorKind::InvalidInput)
+        }
         _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
             refused(ErrorKind::Unavailable)
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::future::try_join_all;
 use onceward_core::{Blob, Cursor, Error, ErrorKind, RecordId, Scan, TenantName, Timestamp, codec};
 use onceward_remote::Tried;
-use redis::{Value, cmd};
+use redis::{InfoDict, Value, cmd};
 use serde::{Deserialize, Serialize};
 
 use crate::connection::{Link, Slot};
@@ -15,7 +15,7 @@ use crate::value::{HEAD_BYTES, Head};
 /// Where a walk stands.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Position {
-    /// A cursor of `SCAN` means nothing on another node, or after slots have moved.
+    /// A cursor of `SCAN` means nothing on another node, after a restart, or after slots have moved.
     layout: String,
     /// The nodes that are left, the current one last.
     nodes: Vec<Slot>,
@@ -57,19 +57,31 @@ impl Redis {
         Ok((primaries.into_values().collect(), format!("{owners:?}")))
     }
 
+    /// The same, with a text that also changes when a node restarts and so reorders its keys.
+    async fn layout(&self) -> Tried<(Vec<Slot>, String)> {
+        let (nodes, mut layout) = self.primaries().await?;
+        for &node in &nodes {
+            let info: InfoDict = self.connector.send(cmd("INFO").arg("server"), Some(node)).await?;
+            layout.extend(info.get::<String>("run_id"));
+        }
+        Ok((nodes, layout))
+    }
+
     pub(crate) async fn step(
         &self,
         tenant: Option<&TenantName>,
         after: Option<&Cursor>,
     ) -> Tried<Step> {
-        let (nodes, layout) = self.primaries().await?;
-        let mut position = match after.map(|cursor| codec::decode::<Position>(&cursor.0)) {
-            None => Position { layout, nodes, ..Position::default() },
-            Some(Ok(position)) if position.layout == layout => position,
-            Some(_) => {
-                let message =
-                    "the cursor is another store's, or the cluster has changed: list again";
-                return Err(Error::new(ErrorKind::Conflict, message).into());
+        let void = || {
+            let message =
+                "the cursor is another store's, or a server has restarted or changed: start again";
+            Error::new(ErrorKind::Conflict, message)
+        };
+        let mut position = match after {
+            Some(cursor) => codec::decode::<Position>(&cursor.0).map_err(|_| void())?,
+            None => {
+                let (nodes, layout) = self.layout().await?;
+                Position { layout, nodes, ..Position::default() }
             }
         };
         let mut ids = std::mem::take(&mut position.left_over);
@@ -88,6 +100,9 @@ impl Redis {
             for name in names {
                 ids.push(self.prefix.id(&name)?);
             }
+        }
+        if self.layout().await?.1 != position.layout {
+            return Err(void().into());
         }
         let (seconds, micros): (u64, u64) =
             self.connector.send(&cmd("TIME"), Some(Slot(0))).await?;

@@ -1,11 +1,12 @@
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use onceward_core::{
     Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
     Timestamp,
 };
-use onceward_remote::{Fault, Server, Tallied, Tally, Tried};
+use onceward_remote::{Condition, Fault, Server, Tallied, Tally, Tried};
 use redis::{InfoDict, Script, Value, cmd};
 
 use crate::connection::{Connector, Slot, fault};
@@ -15,6 +16,7 @@ use crate::value;
 
 /// A condition that `swap.lua` finds met by nothing, which makes the swap a read.
 const NEVER_MET: [u8; 41] = [3; 41];
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Eviction {
@@ -83,7 +85,27 @@ impl Redis {
         Ok(found.map(|found| value::record(id, &found)).transpose()?)
     }
 
-    async fn check_node(&self, node: Slot) -> Tried<bool> {
+    /// A restart or a failover may lead to a server that evicts. One claim now and then finds out.
+    async fn recheck(&self) -> Tried<()> {
+        self.connector.link().await?;
+        {
+            let mut checked_at = self.connector.checked_at.lock();
+            if checked_at.is_some_and(|at| at.elapsed() < CHECK_INTERVAL) {
+                return Ok(());
+            }
+            *checked_at = Some(Instant::now());
+        }
+        match self.check().await {
+            Err(Fault::Refused(unfit)) => {
+                *self.connector.checked_at.lock() = None;
+                Err(unfit.into())
+            }
+            // A node that is down need not concern this key.
+            _ => Ok(()),
+        }
+    }
+
+    async fn check_node(&self, node: Slot) -> Tried<Condition> {
         let unfit = |why: String| {
             Err(Error::new(ErrorKind::Unsupported, format!("the Redis server {why}")).into())
         };
@@ -110,9 +132,19 @@ impl Redis {
             self.connector.try_send::<HashMap<String, String>>(&config, Some(node)).await?;
         let config = config.unwrap_or_default();
         let is = |name: &str, wanted: &str| config.get(name).is_some_and(|value| value == wanted);
-        Ok(field("aof_enabled") == "1"
+        let synced = field("aof_enabled") == "1"
             && is("appendfsync", "always")
-            && is("no-appendfsync-on-rewrite", "no"))
+            && is("no-appendfsync-on-rewrite", "no");
+        let bytes = |name| info.get::<u64>(name).unwrap_or_default();
+        let counted_bytes = bytes("used_memory").saturating_sub(bytes("mem_not_counted_for_evict"));
+        let refusal = if policy == "noeviction" && (1..counted_bytes).contains(&bytes("maxmemory"))
+        {
+            Some(Error::new(ErrorKind::StorageFull, "Redis is at its maxmemory"))
+        } else {
+            (field("aof_last_write_status") == "err")
+                .then(|| Error::new(ErrorKind::Unavailable, "Redis cannot write its log"))
+        };
+        Ok(Condition { synced, refusal })
     }
 }
 
@@ -131,6 +163,9 @@ impl Server for Redis {
     }
 
     async fn swap(&self, swap: &Swap) -> Tried<Swapped> {
+        if swap.admits() {
+            self.recheck().await?;
+        }
         let script = if swap.admits() { &self.admit } else { &self.finish };
         self.run(script, swap.write.id(), &value::argument(swap)).await
     }
@@ -170,10 +205,11 @@ impl Server for Redis {
         Ok(0)
     }
 
-    async fn check(&self) -> Tried<bool> {
+    async fn check(&self) -> Tried<Condition> {
         let nodes = self.primaries().await?.0;
-        let synced = try_join_all(nodes.into_iter().map(|node| self.check_node(node))).await?;
-        Ok(synced.into_iter().all(|synced| synced))
+        let nodes = try_join_all(nodes.into_iter().map(|node| self.check_node(node))).await?;
+        let synced = nodes.iter().all(|node| node.synced);
+        Ok(Condition { synced, refusal: nodes.into_iter().find_map(|node| node.refusal) })
     }
 
     fn distrust_connection(&self) {

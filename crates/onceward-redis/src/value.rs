@@ -45,13 +45,15 @@ pub(crate) fn argument(swap: &Swap) -> Vec<u8> {
     out
 }
 
+fn not_a_record(id: &RecordId) -> Error {
+    Error::new(ErrorKind::Damaged, format!("the value of {id:?} is not a record"))
+}
+
 pub(crate) struct Head([u8; HEAD_BYTES]);
 
 impl Head {
     pub(crate) fn of(id: &RecordId, value: &[u8]) -> Result<Self> {
-        let damaged =
-            || Error::new(ErrorKind::Damaged, format!("the value of {id:?} is not a record"));
-        value.first_chunk().copied().map(Self).ok_or_else(damaged)
+        value.first_chunk().copied().map(Self).ok_or_else(|| not_a_record(id))
     }
 
     fn number(&self, offset: usize) -> Option<u64> {
@@ -86,5 +88,10 @@ impl Head {
 }
 
 pub(crate) fn record(id: &RecordId, value: &[u8]) -> Result<Record> {
-    read_record(id, Head::of(id, value)?.written_at(), &value[HEAD_BYTES..])
+    let head = Head::of(id, value)?;
+    let record = read_record(id, head.written_at(), &value[HEAD_BYTES..])?;
+    // Otherwise no swap could ever meet the version that it has read.
+    let mut version = Vec::with_capacity(24);
+    push_version(&mut version, record.version);
+    if head.0[8..32] == version { Ok(record) } else { Err(not_a_record(id)) }
 }

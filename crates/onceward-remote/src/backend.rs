@@ -10,6 +10,7 @@ use onceward_core::{
     ready,
 };
 use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::census::Census;
 use crate::order::Order;
@@ -32,6 +33,7 @@ struct Shared<S> {
     timeout: Timeout,
     cap: Quota,
     order: Order,
+    claim_places: Option<Semaphore>,
     /// None is taken until a quota or the stats need one.
     census: Mutex<Option<Census>>,
     census_turn: tokio::sync::Mutex<()>,
@@ -46,8 +48,10 @@ pub fn connect<S: Server>(
     internal::op(async move {
         let ((lease, timeout), own) =
             (settings.checked()?, internal::backend_settings(&settings.store)?);
+        let server = make(timeout)?;
         let remote = Remote(Arc::new(Shared {
-            server: make(timeout)?,
+            claim_places: server.concurrent_claims().map(Semaphore::new),
+            server,
             runtime: Runtime::start()?,
             lease,
             timeout,
@@ -57,11 +61,11 @@ pub fn connect<S: Server>(
             census_turn: Default::default(),
             closed: false.into(),
         }));
-        let synced = remote.call(move |shared| async move {
+        let condition = remote.call(move |shared| async move {
             shared.retrying(|| shared.server.prepare()).await?;
             shared.retrying(|| shared.server.check()).await
         });
-        if !synced.await? {
+        if !condition.await?.synced {
             tracing::warn!(target: "onceward", "{} is not known to sync before it answers: a crash of the server can lose keys", S::NAME);
         }
         if own.background_sweep {
@@ -150,14 +154,34 @@ impl<S: Server> Shared<S> {
             return;
         }
         let this = self.clone();
-        let refreshed = self
-            .runtime
-            .spawn(async move { this.refresh_census(|census| !census.is_stale()).await });
+        let refreshed = self.runtime.spawn(async move {
+            if let Err(error) = this.refresh_census(|census| !census.is_stale()).await {
+                tracing::error!(target: "onceward", %error, "cannot count the records: quotas are not enforced");
+                // The old count would only ever grow, and lock tenants out.
+                *this.census.lock() = Some(Census::starting_now());
+            }
+            Ok(())
+        });
         let patience = if stale.is_some() { CENSUS_WAIT } else { self.timeout.for_one_try() };
         if !matches!(tokio::time::timeout(patience, refreshed).await, Ok(Ok(()))) {
             // Until a count is in, this replica's own writes are all that is known.
             self.census.lock().get_or_insert_with(Census::starting_now);
         }
+    }
+
+    /// Waits for half the time-out at most, so that a claim that goes on has a whole try left.
+    async fn place_for(&self, swap: &Swap) -> Result<Option<SemaphorePermit<'_>>> {
+        let Some(places) = self.claim_places.as_ref().filter(|_| swap.admits()) else {
+            return Ok(None);
+        };
+        let place = tokio::time::timeout(self.timeout.for_one_try(), places.acquire()).await;
+        let behind = |_| {
+            Error::new(
+                ErrorKind::Unavailable,
+                format!("{} is down or too far behind to take a claim", S::NAME),
+            )
+        };
+        place.map(Result::ok).map_err(behind)
     }
 
     fn reserve(&self, swap: &Swap) -> Result<()> {
@@ -173,6 +197,7 @@ impl<S: Server> Shared<S> {
         if swap.admits() && !(swap.quota.is_unlimited() && self.cap.is_unlimited()) {
             self.freshen_for_quota().await;
         }
+        let _place = self.place_for(swap).await?;
         if let Err(at_quota) = self.reserve(swap) {
             // Replays go on.
             let seen = tries.run(&self.server, || self.server.load(swap.write.id())).await?;
@@ -243,7 +268,7 @@ impl<S: Server> Backend for Remote<S> {
 
     fn stats(&self) -> Reply<BackendStats> {
         self.call(|shared| async move {
-            let synced = shared.retrying(|| shared.server.check()).await?;
+            let synced = shared.retrying(|| shared.server.check()).await?.synced;
             shared.refresh_census(|census| census.was_slow() && !census.is_stale()).await?;
             let census = shared.census.lock();
             Ok(BackendStats {
@@ -257,7 +282,7 @@ impl<S: Server> Backend for Remote<S> {
 
     fn health(&self) -> Reply<()> {
         self.call(|shared| async move {
-            shared.retrying(|| shared.server.check()).await?;
+            shared.retrying(|| shared.server.check()).await?.refusal.map_or(Ok(()), Err)?;
             if !shared.cap.is_unlimited() {
                 shared.freshen_for_quota().await;
             }

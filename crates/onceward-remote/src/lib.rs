@@ -14,5 +14,5 @@ mod settings;
 
 pub use backend::{Remote, connect};
 pub use row::{Row, Tallied, read_record};
-pub use server::{Fault, Server, Tally, Tried};
+pub use server::{Condition, Fault, Server, Tally, Tried};
 pub use settings::{Settings, Timeout};

@@ -35,6 +35,15 @@ pub struct Tally {
     pub next: Option<Cursor>,
 }
 
+/// How a server is doing.
+#[derive(Debug)]
+pub struct Condition {
+    /// Whether it is known to sync before it answers.
+    pub synced: bool,
+    /// Why it would refuse a new key, if it would.
+    pub refusal: Option<Error>,
+}
+
 /// A driver. Each call is one try, which may be dropped at any point.
 pub trait Server: Send + Sync + 'static {
     /// The kind of server, for errors. Its URL is never shown: it may hold a password.
@@ -64,8 +73,13 @@ pub trait Server: Send + Sync + 'static {
     /// Frees up to [`Scan::PAGE_RECORDS`] expired records, and counts them.
     fn sweep_batch(&self) -> impl Future<Output = Tried<u64>> + Send;
 
-    /// Fails if the server is unfit to hold keys. Otherwise says whether it syncs before it answers.
-    fn check(&self) -> impl Future<Output = Tried<bool>> + Send;
+    /// Fails if the server is unfit to hold keys.
+    fn check(&self) -> impl Future<Output = Tried<Condition>> + Send;
+
+    /// How many claims may be on their way at once, so that owners' writes always find room.
+    fn concurrent_claims(&self) -> Option<usize> {
+        None
+    }
 
     /// A try timed out, so its connection may be dead.
     fn distrust_connection(&self) {}

@@ -127,7 +127,7 @@ impl Specimen {
     /// the report admits a loss. Returns the report, and how many answers are missing or stale.
     pub fn salvage(&self, disk: &SimDisk) -> (Salvaged, usize) {
         let copy = SimDisk::new(0);
-        let report = salvage(disk.fork(), &copy, &(Arc::new(|_, _| {}) as Progress));
+        let report = salvage(disk.clone(), &copy, &(Arc::new(|_, _| {}) as Progress));
         let report = report.expect("a salvage reports damage, and does not fail of it");
         let store = self.open(&copy).expect("a salvaged store opens");
         let mut lacking = 0;

@@ -99,7 +99,7 @@ impl Builder {
     }
 
     /// The longest tenant name: 255 bytes by default, 4,096 at most.
-    pub fn max_tenant_bytes(mut self, bytes: usize) -> Self {
+    pub fn max_tenant_name_bytes(mut self, bytes: usize) -> Self {
         self.limits.tenant = bytes;
         self
     }

@@ -22,7 +22,7 @@ impl Default for Limits {
 impl Limits {
     pub(crate) fn validate(&self) -> Result<()> {
         let settings = [
-            ("max_tenant_bytes", self.tenant, NAME_BYTES_MAX),
+            ("max_tenant_name_bytes", self.tenant, NAME_BYTES_MAX),
             ("max_key_bytes", self.key, NAME_BYTES_MAX),
             ("max_result_bytes", self.result, PAYLOAD_BYTES_MAX),
             ("max_transaction_bytes", self.transaction, PAYLOAD_BYTES_MAX),

@@ -71,8 +71,13 @@ fn nothing_destructive_happens_unconfirmed() {
     tool([&"resolve", store, &"shop", &"done", &"--forget", &"-y"])
         .assert_failed(1, "never replaced");
 
-    tool([&"resolve", store, &"shop", &"stuck", &"--fail", &"--result", &"late", &"-y", &"--json"])
-        .json();
+    let fail = |form| {
+        tool([&"resolve", store, &"shop", &"stuck", &"--fail", &"--result", &"late", &"-y", &form])
+    };
+    fail("--json").assert_failed(2, "--http-status");
+    fail("--typed").assert_failed(2, "not JSON");
+    assert_eq!(fail("--raw").code, 0);
+    tool([&"purge", store, &"shpo", &"-y"]).assert_failed(3, "holds nothing");
     assert_eq!(
         result_of(&scene.open(Store::builder()).tenant("shop").unwrap(), "stuck").unwrap(),
         b"late"

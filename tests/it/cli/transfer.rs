@@ -7,7 +7,7 @@ fn an_export_imports_unchanged_and_twice_is_harmless() {
     let scene = Scene::new();
     let (file, copy) = (scene.path("export.jsonl"), scene.path("copy"));
     assert_eq!(tool([&"export", &scene.store, &file, &"--json"]).json()[0]["exported_records"], 4);
-    tool([&"export", &scene.store, &file]).assert_failed(1, "already exists");
+    tool([&"export", &scene.store, &file]).assert_failed(2, "already exists");
     assert_eq!(tool([&"import", &copy, &file, &"--json"]).json()[0]["inserted"], 4);
     assert_eq!(tool([&"import", &copy, &file, &"--json"]).json()[0]["already_present"], 4);
     let [original, copy] = [&scene.store, &copy].map(|path| {
@@ -15,6 +15,26 @@ fn an_export_imports_unchanged_and_twice_is_harmless() {
         all_pages(|after| store.export(after))
     });
     assert!(original.values().map(essence).eq(copy.values().map(essence)));
+}
+
+#[test]
+fn the_output_of_a_failed_export_fails_its_import() {
+    let scene = Scene::new();
+    std::fs::write(scene.path("piped"), tool([&"export", &scene.path("typo")]).out).unwrap();
+    tool([&"import", &scene.store, &scene.path("piped")])
+        .assert_failed(7, "line 1: the export failed");
+}
+
+#[test]
+fn an_address_is_not_taken_for_a_directory_or_repeated() {
+    let url = "postgres://app:hunter2@localhost/app";
+    for run in [
+        tool([&"compact", &url]),
+        tool([&"salvage", &url, &url]),
+        tool([&"import", &"host=localhost password=hunter2"]),
+    ] {
+        assert!(run.code == 2 && !run.err.contains("hunter2"), "{run:?}");
+    }
 }
 
 #[test]

@@ -42,6 +42,9 @@ fn verify_fails_on_each_kind_of_damage_and_salvage_says_what_is_lost() {
         .complete_with(|tx| tx.put("t", "k", "marked row").map(|()| ""));
     row.blocking().unwrap();
     drop(tenant);
+    assert!(tool([&"export", &scene.store]).err.contains("has table rows"));
+    tool([&"backup", &scene.store, &scene.store.join("inside")])
+        .assert_failed(2, "inside its store");
     let (whole, foreign) = (files_in(&scene.store), files_in(&foreign.store));
     let flipped = |name: &str, offsets: &[usize]| {
         let mut bytes = whole[name].clone();
@@ -100,6 +103,7 @@ fn compacting_gives_space_back_and_leaves_no_purged_bytes() {
             .values()
             .all(|file| !file.windows(8).any(|window| window == b"private "))
     );
+    assert!(scene.store.join("reserve").exists());
     assert_eq!(fs::read_dir(scene.root.path()).unwrap().count(), 1);
     assert_eq!(
         result_of(&scene.open(Store::builder()).tenant("shop").unwrap(), "done").unwrap(),

@@ -40,7 +40,14 @@ fn a_redis_that_may_evict_is_refused_and_one_that_does_not_sync_is_reported() {
     configure("maxmemory-policy", "volatile-lru");
     let (refused, unhealthy) = (builder().connect().blocking(), running.health().blocking());
     let allowed = builder().allow_eviction().connect().blocking();
+    control("--stop", Server::Redis);
+    control("--start", Server::Redis);
+    configure("maxmemory-policy", "volatile-lru");
+    let tenant = running.tenant("shop").unwrap();
+    // The read finds the connection broken, and the claim checks the new one.
+    let after_restart = tenant.get("key").blocking().and_then(|_| claim(&tenant, "key"));
     configure("maxmemory-policy", "noeviction");
+    assert_eq!(after_restart.unwrap_err().kind(), ErrorKind::Unsupported);
     assert!(refused.unwrap_err().to_string().contains("may evict"));
     assert_eq!((unhealthy.unwrap_err().kind(), allowed.is_ok()), (ErrorKind::Unsupported, true));
 
@@ -53,14 +60,28 @@ fn a_redis_that_may_evict_is_refused_and_one_that_does_not_sync_is_reported() {
 #[test]
 #[ignore = "needs servers"]
 fn a_full_redis_refuses_new_keys_while_completions_and_replays_go_on() {
-    let tenant = Server::Redis.open(&namespace(), Store::builder()).tenant("shop").unwrap();
+    let store = Server::Redis.open(&namespace(), Store::builder());
+    let tenant = store.tenant("shop").unwrap();
     let owner = claimed(claim(&tenant, "key"));
     configure("maxmemory", "1");
     let (refused, completed) = (claim(&tenant, "new"), owner.complete("done").blocking());
     let replayed = claim(&tenant, "key");
+    let health = store.health().blocking();
     configure("maxmemory", "0");
+    assert_eq!(health.unwrap_err().kind(), ErrorKind::StorageFull);
     assert_eq!((refused.unwrap_err().kind(), completed.is_ok()), (ErrorKind::StorageFull, true));
     assert!(matches!(replayed, Ok(onceward::Outcome::Completed(_))), "{replayed:?}");
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_listing_of_redis_fails_across_a_restart_and_skips_nothing() {
+    let store = Server::Redis.open(&namespace(), Store::builder());
+    fill(&store.tenant("shop").unwrap(), 0..3000, b"");
+    let next = store.export(None).blocking().unwrap().next;
+    control("--stop", Server::Redis);
+    control("--start", Server::Redis);
+    assert_eq!(store.export(next).blocking().unwrap_err().kind(), ErrorKind::Conflict);
 }
 
 /// Sends each key to several replicas at once, and returns every success that it is told of.

@@ -139,6 +139,28 @@ fn a_tenant_is_spread_over_the_cluster_whatever_its_name() {
 }
 
 #[test]
+#[ignore = "needs servers"]
+fn redis_refuses_seeds_without_a_cluster_and_a_value_that_was_changed() {
+    let (url, name) = (Server::Redis.url(), namespace());
+    let seeded = onceward_redis::builder(&url).seed(&url).connect().blocking();
+    assert_eq!(seeded.unwrap_err().kind(), ErrorKind::InvalidInput);
+
+    let tenant = Server::Redis.open(&name, Store::builder()).tenant("shop").unwrap();
+    let mut server = redis::Client::open(url).unwrap().get_connection().unwrap();
+    for (key, offset) in [("version", 10), ("body", 80)] {
+        drop(claimed(claim(&tenant, key)));
+        tenant.get(key).blocking().unwrap();
+        redis::cmd("SETRANGE")
+            .arg(format!("{name}:shop:{key}"))
+            .arg(offset)
+            .arg("damage")
+            .exec(&mut server)
+            .unwrap();
+        assert_eq!(claim(&tenant, key).unwrap_err().kind(), ErrorKind::Damaged);
+    }
+}
+
+#[test]
 fn a_server_that_is_down_or_a_bad_setting_is_a_clear_error_without_the_password() {
     // Bound and not listening, so that nothing else can answer there.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();

@@ -55,7 +55,8 @@ fn allocated(dir: &Path) -> io::Result<u64> {
 
 fn swap(dir: &Path, copy: &Path) -> io::Result<()> {
     // The tool may run as root, and the service must still be able to open the store.
-    for name in ["", OWN_FILES[0], OWN_FILES[1]] {
+    File::create(copy.join(OWN_FILES[2]))?;
+    for name in ["", OWN_FILES[0], OWN_FILES[1], OWN_FILES[2]] {
         let (old, new) = (dir.join(name).metadata()?, copy.join(name));
         chown(&new, Some(old.uid()), Some(old.gid()))?;
         fs::set_permissions(&new, old.permissions())?;

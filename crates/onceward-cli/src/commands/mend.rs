@@ -25,6 +25,10 @@ fn result(resolve: &Resolve) -> Result<Blob> {
         (File::open(path).and_then(|file| file.take(RESULT_BYTES_MAX + 1).read_to_end(&mut bytes)))
             .map_err(|error| Failure::of_file("read", path, error))?;
     }
+    if resolve.typed {
+        serde_json::from_slice::<serde::de::IgnoredAny>(&bytes)
+            .map_err(|error| Exit::Usage.because(format!("the result is not JSON: {error}")))?;
+    }
     let Some(status) = resolve.http_status else { return Ok((*bytes).into()) };
     let mut response = http::Response::new(bytes);
     *response.status_mut() = status;
@@ -70,6 +74,9 @@ pub(super) fn purge(location: &Location, tenant: String, terminal: &Terminal) ->
         ("skipped_records", json!(purged.skipped)),
     ])?;
     match purged.skipped {
+        0 if purged.records + purged.rows == 0 => {
+            Err(Exit::NotFound.because("the tenant holds nothing"))
+        }
         0 => Ok(()),
         left => Err(Exit::Partial.because(format!("{left} keys were in use: purge again later"))),
     }

@@ -11,6 +11,7 @@ use clap::CommandFactory;
 
 use crate::args::{Args, Command};
 use crate::failure::Result;
+use crate::target::directory;
 use crate::terminal::Terminal;
 
 pub(crate) fn run(command: Command, terminal: &Terminal) -> Result<()> {
@@ -21,15 +22,19 @@ pub(crate) fn run(command: Command, terminal: &Terminal) -> Result<()> {
         Command::Resolve(resolve) => mend::resolve(resolve, terminal),
         Command::Purge { location, tenant } => mend::purge(&location, tenant, terminal),
         Command::Sweep(location) => mend::sweep(&location, terminal),
-        Command::Verify { dir } => whole::verify(dir, terminal),
-        Command::Backup { dir, dest } => whole::backup(dir, &dest, terminal),
-        Command::Salvage { dir, dest } => whole::salvage(&dir, &dest, terminal),
-        Command::Compact { dir } => compact::compact(&dir, terminal),
+        Command::Verify { dir } => whole::verify(directory(dir)?, terminal),
+        Command::Backup { dir, dest } => {
+            whole::backup(directory(dir)?, &directory(dest)?, terminal)
+        }
+        Command::Salvage { dir, dest } => {
+            whole::salvage(&directory(dir)?, &directory(dest)?, terminal)
+        }
+        Command::Compact { dir } => compact::compact(&directory(dir)?, terminal),
         Command::Export { location, file, selection } => {
             transfer::export(&location, file, selection, terminal)
         }
         Command::Import { location, file } => transfer::import(&location, file, terminal),
-        Command::Bench { dir, seconds } => bench::bench(&dir, seconds, terminal),
+        Command::Bench { dir, seconds } => bench::bench(&directory(dir)?, seconds, terminal),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Args::command(), "onceward", &mut script);

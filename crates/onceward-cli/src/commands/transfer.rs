@@ -15,6 +15,7 @@ use crate::terminal::{Progress, Terminal, note, write_json};
 
 /// Above the largest result in base64.
 const LINE_BYTES_MAX: u64 = 512 << 20;
+const CUT_SHORT: &str = "the export failed here, and is not whole";
 const BATCH_RECORDS: usize = 1024;
 const BATCH_BYTES: u64 = 8 << 20;
 /// So many bad lines and no good one mean that the file is of another kind.
@@ -30,13 +31,17 @@ pub(super) fn export(
     selection: Selection,
     terminal: &Terminal,
 ) -> Result<()> {
-    let target = Target::reach(location, Access::Read)?;
+    let target = Target::reach(location, Access::Read);
     let Some(path) = named(file) else {
-        return write_lines(&target, selection, io::stdout().lock()).map(drop);
+        let written =
+            target.and_then(|target| write_lines(&target, selection, io::stdout().lock()));
+        // A pipe hides our exit code, and an import must not take a part for the whole.
+        return written.map(drop).inspect_err(|_| drop(writeln!(io::stdout(), "{CUT_SHORT}")));
     };
+    let target = target?;
     let cannot = |error| Failure::of_file("write", &path, error);
     if path.exists() {
-        return Err(cannot(io::ErrorKind::AlreadyExists.into()));
+        return Err(Exit::Usage.because(format!("{path:?} already exists")));
     }
     // For its owner alone, and under its name only once it is whole.
     let mut whole =
@@ -56,6 +61,11 @@ fn write_lines(target: &Target, selection: Selection, out: impl Write) -> Result
         page.into_iter().try_for_each(|record| write_json(&mut out, &Line::of(record)))?;
     }
     out.flush()?;
+    if matches!(target.call(Request::HasRows)?, Response::HasRows(true)) {
+        progress.0.suspend(|| {
+            note("The store has table rows, which an export leaves out. A backup has them.")
+        });
+    }
     Ok(progress.0.position())
 }
 
@@ -88,6 +98,8 @@ pub(super) fn import(
                 &format!("it is over {LINE_BYTES_MAX} bytes; the rest was not read"),
             );
             break;
+        } else if line == CUT_SHORT.as_bytes() {
+            import.reject(number, CUT_SHORT);
         } else if !line.is_empty() {
             import.add(number, line)?;
         }

@@ -23,6 +23,9 @@ pub(super) fn backup(dir: PathBuf, dest: &Path, terminal: &Terminal) -> Result<(
     // A service resolves the path, from a working directory of its own.
     let destination =
         std::path::absolute(dest).map_err(|error| Failure::of_file("find", dest, error))?;
+    if std::path::absolute(&dir).is_ok_and(|dir| destination.starts_with(dir)) {
+        return Err(Exit::Usage.because("a backup cannot lie inside its store"));
+    }
     let request = Request::Backup { destination: destination.into() };
     let copied = Target::reach(&dir.into(), Access::Read)?.count("copying", request)?;
     terminal

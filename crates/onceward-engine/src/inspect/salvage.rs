@@ -14,6 +14,7 @@ use crate::fs::{Directory, MemoryDirectory, NamedFile};
 use crate::journal::{Image, JournalFile};
 use crate::layout::{self, ARCHIVE, JOURNAL, in_directory};
 use crate::shard::{HashSeed, Shards};
+use crate::slots::StoreId;
 
 /// What a salvage saved and what it could not.
 #[derive(Clone, Debug, Default)]
@@ -46,7 +47,8 @@ pub fn salvage(
     let mut wreck = Wreck { directory: &source, archive: None };
     let meta =
         report.unless_lost("the archive's meta row", wreck.read(|snapshot| snapshot.meta()))?;
-    let entries = read_journal(&source, meta, &mut report)?;
+    let store = wreck.archive.as_ref().map(|archive| archive.storage().store);
+    let entries = read_journal(&source, store, meta, &mut report)?;
 
     let _lock = layout::lock_empty(destination)?;
     let config = Config::default();
@@ -82,12 +84,17 @@ impl Salvaged {
 
 fn read_journal(
     source: &dyn Directory,
+    store: Option<StoreId>,
     meta: Option<Meta>,
     report: &mut Salvaged,
 ) -> Result<Vec<Entry>> {
     let file = NamedFile::open(source, JOURNAL)?;
     let header = report.unless_lost("the journal's header", JournalFile::read_header(&file))?;
     let (ring, cut) = match (meta, header) {
+        (Some(_), Some(header)) if store != Some(header.store) => {
+            report.losses.push("the journal is another store's: recent writes are lost".into());
+            return Ok(Vec::new());
+        }
         (Some(meta), Some(header)) if meta.checkpoint < header.sequence => {
             report
                 .losses
@@ -106,11 +113,7 @@ fn read_journal(
         (None, None) => return Ok(Vec::new()),
     };
     report.unless_lost("part of the journal", Image::read(&file, ring).map(drop))?;
-    let Some(image) = report.unless_lost("the journal", Image::read_what_is_left(&file, ring))?
-    else {
-        return Ok(Vec::new());
-    };
-    let (entries, missing_bytes) = image.salvage(cut);
+    let (entries, missing_bytes) = Image::read_what_is_left(&file, ring).salvage(cut);
     if missing_bytes > 0 {
         report.losses.push(format!("{missing_bytes} bytes of recent writes in the journal"));
     }

@@ -27,6 +27,11 @@ pub(crate) enum Part<'a> {
 }
 
 impl Engine {
+    /// Whether the callers' tables held any row at the last checkpoint.
+    pub fn has_rows(&self) -> Result<bool> {
+        Ok(self.0.archive.snapshot()?.meta()?.rows_digest != 0)
+    }
+
     /// Checks all that was acknowledged before the call, while claims go on.
     pub fn verify(&self, progress: Progress) -> Reply<Verified> {
         self.offload(Lane::Inspection, move |core| {

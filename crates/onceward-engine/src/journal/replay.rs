@@ -30,14 +30,20 @@ impl<'a> Image<'a> {
         if file.size()?.saturating_sub(SLOTS_BYTES) < ring.capacity {
             return Err(damaged(file.path(), "it was truncated"));
         }
-        Self::read_what_is_left(file, ring)
+        let mut bytes = vec![0; ring.capacity as usize];
+        file.read_at(&mut bytes, SLOTS_BYTES)?;
+        Ok(Self { file, ring, bytes })
     }
 
-    pub(crate) fn read_what_is_left(file: &'a NamedFile, ring: Ring) -> Result<Self> {
+    /// With zeros for each sector that is missing or unreadable.
+    pub(crate) fn read_what_is_left(file: &'a NamedFile, ring: Ring) -> Self {
         let mut bytes = vec![0; ring.capacity as usize];
-        let present = file.size()?.saturating_sub(SLOTS_BYTES).min(ring.capacity);
-        file.read_at(&mut bytes[..present as usize], SLOTS_BYTES)?;
-        Ok(Self { file, ring, bytes })
+        for (number, sector) in (0..).zip(bytes.chunks_mut(SECTOR_BYTES as usize)) {
+            if file.read_at(sector, SLOTS_BYTES + number * SECTOR_BYTES).is_err() {
+                sector.fill(0);
+            }
+        }
+        Self { file, ring, bytes }
     }
 
     /// The entries after `cut`, in order.

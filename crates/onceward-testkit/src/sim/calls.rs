@@ -89,12 +89,14 @@ impl Sim {
             moment,
             kind: Kind::Claim(ask.owner, heard, claim.into_future()),
         });
-        // A refusal for lack of room must be known before the model goes on.
-        if takes_two_swaps || self.shape.quota.is_some() || self.shape.disk_fills {
+        if takes_two_swaps {
             self.background(Step::Deferred);
-            if takes_two_swaps {
-                self.background(Step::Flush);
-            }
+            self.background(Step::Flush);
+            call = call.and_then(|call| self.poll(call));
+        }
+        // A refusal for lack of room must be known before the model goes on.
+        if self.shape.quota.is_some() || self.shape.disk_fills {
+            self.background(Step::Deferred);
             call = call.and_then(|call| self.poll(call));
         }
         self.keep(call);

@@ -46,6 +46,7 @@ pub enum Request {
     Purge { tenant: String },
     Sweep,
     Verify,
+    HasRows,
     Backup { destination: OsString },
     Import(Vec<Snapshot>),
 }
@@ -57,6 +58,7 @@ pub enum Response {
     Stats { counts: Counts, backend: BackendStats, fault: Option<String> },
     Records { records: Vec<Snapshot>, next: Option<Blob> },
     Counted { records: u64, rows: u64, skipped: u64 },
+    HasRows(bool),
     Imported { inserted: u64, present: u64, expired: u64 },
 }
 
@@ -107,6 +109,9 @@ pub fn execute(store: &Store, request: Request, progress: Progress) -> Result<Re
                 rows: purged.rows,
                 skipped: purged.skipped,
             }
+        }
+        Request::HasRows => {
+            Response::HasRows(store.0.engine().map_or(Ok(false), |engine| engine.has_rows())?)
         }
         Request::Sweep => counted(store.sweep().blocking()?, 0),
         Request::Verify => {

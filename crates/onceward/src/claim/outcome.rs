@@ -1,3 +1,4 @@
+use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use onceward_core::{Record, Timestamp};
@@ -23,7 +24,7 @@ pub enum Outcome {
 }
 
 /// A stored result. `Debug` does not show its bytes.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Stored(pub(crate) Box<Record>);
 
 impl Stored {
@@ -40,6 +41,12 @@ impl Stored {
     /// When the key becomes new again.
     pub fn expires_at(&self) -> SystemTime {
         self.0.expires_at().into()
+    }
+}
+
+impl fmt::Debug for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "<{} bytes for {:?}>", self.bytes().len(), self.0.id)
     }
 }
 

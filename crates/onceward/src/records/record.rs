@@ -1,9 +1,10 @@
+use std::fmt;
 use std::time::SystemTime;
 
 use onceward_core::{Fingerprint, State, Timestamp};
 
 /// A key's record as it was when read. `Debug` shows neither its result nor its progress.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Record {
     pub(crate) inner: Box<onceward_core::Record>,
     pub(crate) read_at: Timestamp,
@@ -88,5 +89,11 @@ impl Record {
     /// When the key becomes new again. A key in progress does not expire.
     pub fn expires_at(&self) -> Option<SystemTime> {
         (self.status() != Status::InProgress).then(|| self.inner.expires_at().into())
+    }
+}
+
+impl fmt::Debug for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Record({:?}, {:?}, attempt {})", self.inner.id, self.status(), self.attempt())
     }
 }

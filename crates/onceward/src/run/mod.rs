@@ -49,7 +49,8 @@ impl Tenant {
     /// # Cancelling
     /// Dropping the future before the handler starts leaves the key as it was. Dropping it later
     /// drops the handler too, and leaves the key in doubt. Once the handler has returned, its value
-    /// is stored regardless. To outlive a client that may hang up, spawn the call as a task.
+    /// is stored regardless. To outlive a client that may hang up, as in an HTTP handler, write
+    /// `tokio::spawn(async move { tenant.run(…).await })`.
     pub fn run<'a, F, Fut, T>(
         &self,
         key: impl AsRef<[u8]>,

@@ -29,7 +29,10 @@ impl Claim {
     /// effect happens exactly once. It gives the result back.
     ///
     /// A tenant's closures run one at a time, and tenants share a few threads, so keep them short
-    /// and free of network calls. Concurrent ones share a sync. With `.await` the closure runs on one of the store's threads, so it must own what it uses.
+    /// and free of network calls. Concurrent ones share a sync. With `.await` the closure runs on
+    /// one of the store's threads, so it must own what it uses.
+    ///
+    /// To refuse for good, call [`Transaction::mark_failed`] and return the refusal as `Ok`.
     ///
     /// If the closure fails or panics, or the claim was lost, nothing is written and the claim is
     /// abandoned. A panic goes on in the caller. If all your effects are in the closure, it is safe
@@ -106,8 +109,10 @@ where
                 let Some(closure) = closure.take() else { return Ending::Discard };
                 IN_CLOSURE.set(true);
                 let ran = catch_unwind(AssertUnwindSafe(|| {
-                    let value = closure(&mut Transaction(transaction))?;
-                    Ok((claim.result_action(value.as_ref(), Action::Complete)?, value))
+                    let mut transaction =
+                        Transaction { tables: transaction, action: Action::Complete };
+                    let value = closure(&mut transaction)?;
+                    Ok((claim.result_action(value.as_ref(), transaction.action)?, value))
                 }));
                 IN_CLOSURE.set(false);
                 let ending = match &ran {

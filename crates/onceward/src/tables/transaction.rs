@@ -1,6 +1,7 @@
 use std::fmt;
 
-use onceward_core::Result;
+use onceward_core::rules::Action;
+use onceward_core::{Blob, Result, Span};
 
 use super::KeyRange;
 
@@ -8,12 +9,15 @@ use super::KeyRange;
 ///
 /// Tables need no creating. A name takes 1 to 255 bytes, and a key up to 1,024. Reads see the
 /// transaction's own writes. After any error here, nothing is committed.
-pub struct Transaction<'a>(pub(super) &'a mut dyn onceward_core::Transaction);
+pub struct Transaction<'a> {
+    pub(super) tables: &'a mut dyn onceward_core::Transaction,
+    pub(super) action: fn(Blob, Span) -> Action,
+}
 
 impl Transaction<'_> {
     /// Reads a value.
     pub fn get(&self, table: &str, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
-        self.0.get(table, key.as_ref())
+        self.tables.get(table, key.as_ref())
     }
 
     /// Reads the first `limit` keys and values in `range`, in byte order.
@@ -23,7 +27,7 @@ impl Transaction<'_> {
         range: impl KeyRange,
         limit: usize,
     ) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
-        self.0.range(table, range.key_bounds(), limit)
+        self.tables.range(table, range.key_bounds(), limit)
     }
 
     /// Sets a value.
@@ -33,12 +37,18 @@ impl Transaction<'_> {
         key: impl AsRef<[u8]>,
         value: impl AsRef<[u8]>,
     ) -> Result<()> {
-        self.0.set(table, key.as_ref(), Some(value.as_ref()))
+        self.tables.set(table, key.as_ref(), Some(value.as_ref()))
     }
 
     /// Removes a key, if it is there.
     pub fn remove(&mut self, table: &str, key: impl AsRef<[u8]>) -> Result<()> {
-        self.0.set(table, key.as_ref(), None)
+        self.tables.set(table, key.as_ref(), None)
+    }
+
+    /// Stores the closure's result as a final refusal, such as "insufficient funds", which retries
+    /// get as [`Outcome::Failed`](crate::Outcome::Failed). The closure's writes still commit.
+    pub fn mark_failed(&mut self) {
+        self.action = Action::Fail;
     }
 }
 
