@@ -33,7 +33,7 @@ pub fn canonical_with(
 ) -> Option<Vec<u8>> {
     // Validated first, so the walk below need only find where each token ends.
     serde_json::from_slice::<IgnoredAny>(text).ok()?;
-    let mut out = Vec::with_capacity(text.len());
+    let mut out = Vec::with_capacity(2 * text.len());
     Walk { rest: text, nulls, counts }.value(&mut out, DEPTH_MAX)?;
     Some(out)
 }
@@ -85,7 +85,7 @@ impl<'a> Walk<'a> {
     }
 
     fn object(&mut self, out: &mut Vec<u8>, depth_left: usize) -> Option<()> {
-        let (mut members, mut values) = (Vec::new(), Vec::new());
+        let (mut members, mut values) = (Vec::new(), Vec::with_capacity(256));
         while !self.eat(b'}') {
             let (name, start) = (self.string()?, values.len());
             self.value(&mut values, depth_left)?;

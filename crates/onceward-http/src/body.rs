@@ -52,6 +52,14 @@ impl Body {
                 break Tail::Unread(unread);
             }
             match unread.frame().await.map(|frame| frame.map(Frame::into_data)) {
+                // Most bodies are one chunk, which need not be copied.
+                Some(Ok(Ok(chunk)))
+                    if data.is_empty()
+                        && chunk.len() <= limit
+                        && http_body::Body::is_end_stream(&unread) =>
+                {
+                    return chunk.into();
+                }
                 Some(Ok(Ok(chunk))) => data.extend_from_slice(&chunk),
                 Some(Ok(Err(other))) => match other.into_trailers() {
                     Ok(trailers) => break Tail::Trailers(trailers.into()),

@@ -58,7 +58,9 @@ enum Stored<'a> {
 
 impl Stored<'_> {
     fn encode(&self) -> Vec<u8> {
-        let mut bytes = MAGIC.to_vec();
+        let body_bytes = if let Self::Whole { body, .. } = self { body.0.len() } else { 0 };
+        let mut bytes = Vec::with_capacity(body_bytes + 256);
+        bytes.extend(MAGIC);
         codec::encode_into(self, &mut bytes);
         bytes
     }

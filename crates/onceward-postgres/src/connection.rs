@@ -62,7 +62,7 @@ impl Connections {
     }
 
     pub(crate) async fn borrow(&self) -> Tried<Borrowed> {
-        Ok(Borrowed(Some(self.0.get().await.map_err(fault::of_connecting)?)))
+        Ok(Borrowed(Some(Box::pin(self.0.get()).await.map_err(fault::of_connecting)?)))
     }
 
     pub(crate) async fn query(&self, sql: &str, parameters: &[Parameter<'_>]) -> Tried<Vec<Row>> {

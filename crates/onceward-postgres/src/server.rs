@@ -1,6 +1,6 @@
 use onceward_core::{
-    Blob, Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
-    Timestamp,
+    Blob, Cursor, Error, ErrorKind, Expect, Page, Record, RecordId, Scan, Seen, Swap, Swapped,
+    TenantName, Timestamp,
 };
 use onceward_remote::{Condition, Fault, Server, Tallied, Tally, Tried, read_record};
 use tokio_postgres::Row;
@@ -65,19 +65,18 @@ impl Server for Postgres {
 
     async fn swap(&self, swap: &Swap) -> Tried<Swapped> {
         let (id, values) = (swap.write.id(), Values::of(swap));
-        let (sql, parameters) = self.sql.swap(&values);
+        let (mut sql, parameters) = self.sql.swap(&values);
         loop {
             if let Some(row) = self.connections.query(sql, &parameters).await?.pop() {
-                let now = time(column(&row, 0)?);
-                let found = if row.len() > 1 { record_in(&row, id)? } else { None };
-                let refused =
-                    |record| Swapped::Refused(Seen { record: Some(Box::new(record)), now });
-                return Ok(found.map_or(Swapped::Applied(now), refused));
+                return Ok(Swapped::Applied(time(column(&row, 0)?)));
             }
-            // What stood in the way is newer than that statement's snapshot, or it was not read.
             let seen = self.load(id).await?;
             if !swap.expect.is_met(seen.record.as_deref(), seen.now) {
                 return Ok(Swapped::Refused(seen));
+            }
+            // What stood in the way has expired, or has changed since.
+            if swap.expect == Expect::Vacant {
+                sql = &self.sql.replace_expired;
             }
         }
     }

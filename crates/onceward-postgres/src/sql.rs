@@ -13,6 +13,8 @@ pub(crate) const TALLY_ROWS: usize = 5000;
 pub(crate) struct Statements {
     pub(crate) load: String,
     insert: String,
+    /// Takes the parameters of `insert`.
+    pub(crate) replace_expired: String,
     update: [String; 2],
     delete: [String; 2],
     pub(crate) scan: String,
@@ -31,6 +33,9 @@ impl Statements {
             "$2::bytea, $3::bigint, coalesce($4, {NOW}), {NOW} + $5, coalesce($4, {NOW}) + $6, \
              $7::bigint, $8::boolean, $9::bigint, $10::bytea"
         );
+        let insert = format!(
+            "INSERT INTO {table} AS old (id, {columns}) VALUES ($1, {values}) ON CONFLICT (id)"
+        );
         // For `Expect::Version` and `Expect::Held`, with the parameters that hold the version.
         let conditions = |token: &str, step: &str| {
             [format!("step = {step} AND expires_at"), format!("step < {step} AND held_until")]
@@ -42,17 +47,10 @@ impl Statements {
             load: format!(
                 "SELECT {NOW}, written_at, record FROM (SELECT) one LEFT JOIN ({live}) live ON true"
             ),
-            // Looking first keeps a replay a pure read, which takes no lock and syncs nothing.
-            insert: format!(
-                "WITH live AS ({live}), written AS (
-                     INSERT INTO {table} AS old (id, {columns})
-                     SELECT $1, {values} WHERE NOT EXISTS (SELECT FROM live)
-                     ON CONFLICT (id) DO UPDATE SET ({columns}) = ({values})
-                     WHERE old.expires_at <= {NOW}
-                     RETURNING 1
-                 )
-                 SELECT {NOW}, NULL::bigint, NULL::bytea FROM written
-                 UNION ALL SELECT {NOW}, written_at, record FROM live"
+            // Returning the row in the way from the same statement would slow every fresh claim.
+            insert: format!("{insert} DO NOTHING RETURNING {NOW}"),
+            replace_expired: format!(
+                "{insert} DO UPDATE SET ({columns}) = ({values}) WHERE old.expires_at <= {NOW} RETURNING {NOW}"
             ),
             update: conditions("$11", "$12").map(|condition| {
                 format!(
@@ -89,7 +87,6 @@ impl Statements {
     }
 
     /// The statement for a swap, and its parameters. It returns the server's time if it wrote.
-    /// An insert that finds a live record returns the time, `written_at` and the record.
     pub(crate) fn swap<'a>(&self, values: &'a Values<'a>) -> (&str, Vec<Parameter<'a>>) {
         let mut parameters: Vec<Parameter<'a>> = vec![&values.id];
         if let Some(row) = &values.row {

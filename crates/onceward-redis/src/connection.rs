@@ -68,7 +68,7 @@ impl Connector {
         if let Some(link) = self.link.lock().clone() {
             return Ok(link);
         }
-        let link = self.connect().await.map_err(|error| match fault(error) {
+        let link = Box::pin(self.connect()).await.map_err(|error| match fault(error) {
             Fault::ReplyLost(text) => Fault::NotReached(text),
             other => other,
         })?;
@@ -129,7 +129,8 @@ impl Connector {
             (Link::Cluster(mut cluster), Some(Slot(slot))) => {
                 let node = SingleNodeRoutingInfo::SpecificNode(Route::new(slot, SlotAddr::Master));
                 let reply =
-                    cluster.route_command(command.clone(), RoutingInfo::SingleNode(node)).await;
+                    Box::pin(cluster.route_command(command.clone(), RoutingInfo::SingleNode(node)))
+                        .await;
                 reply
                     .and_then(Value::extract_error)
                     .and_then(|value| Ok(T::from_redis_value(value)?))

@@ -12,10 +12,8 @@ use redis::{InfoDict, Script, Value, cmd};
 use crate::connection::{Connector, Slot, fault};
 use crate::keyspace::Step;
 use crate::names::Prefix;
-use crate::value;
+use crate::value::{self, Arguments};
 
-/// A condition that `swap.lua` finds met by nothing, which makes the swap a read.
-const NEVER_MET: [u8; 41] = [3; 41];
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,17 +50,19 @@ impl Redis {
         Self { connector, prefix, eviction, admit, finish }
     }
 
-    async fn run(&self, script: &Lua, id: &RecordId, argument: &[u8]) -> Tried<Swapped> {
+    async fn run(&self, script: &Lua, id: &RecordId, arguments: &Arguments) -> Tried<Swapped> {
         let name = self.prefix.name(id);
         let call = |verb: &str, script: &str| {
-            let mut command = redis::Cmd::with_capacity(5, 64 + name.len() + argument.len());
-            command.arg(verb).arg(script).arg("1").arg(&name).arg(argument);
+            let mut command =
+                redis::Cmd::with_capacity(7, 128 + name.len() + arguments.value.len());
+            command.arg(verb).arg(script).arg("1").arg(&name);
+            command.arg(&arguments.condition).arg(&arguments.value).arg(arguments.expiry_ms);
             command
         };
         let reply = match self.connector.try_send(&call("EVALSHA", &script.hash), None).await? {
             // A node that has just started. This also teaches it the script.
             Err(error) if error.code() == Some("NOSCRIPT") => {
-                self.connector.send(&call("EVAL", &script.source), None).await?
+                Box::pin(self.connector.send(&call("EVAL", &script.source), None)).await?
             }
             reply => reply.map_err(fault)?,
         };
@@ -95,7 +95,7 @@ impl Redis {
             }
             *checked_at = Some(Instant::now());
         }
-        match self.check().await {
+        match Box::pin(self.check()).await {
             Err(Fault::Refused(unfit)) => {
                 *self.connector.checked_at.lock() = None;
                 Err(unfit.into())
@@ -156,7 +156,7 @@ impl Server for Redis {
     const NAME: &'static str = "Redis";
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
-        match self.run(&self.finish, id, &NEVER_MET).await? {
+        match self.run(&self.finish, id, &Arguments::read()).await? {
             Swapped::Refused(seen) => Ok(seen),
             Swapped::Applied(_) => Err(strange_reply()),
         }
@@ -167,7 +167,7 @@ impl Server for Redis {
             self.recheck().await?;
         }
         let script = if swap.admits() { &self.admit } else { &self.finish };
-        self.run(script, swap.write.id(), &value::argument(swap)).await
+        self.run(script, swap.write.id(), &Arguments::of(swap)).await
     }
 
     async fn scan(&self, scan: &Scan) -> Tried<Page> {

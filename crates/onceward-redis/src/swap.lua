@@ -1,14 +1,24 @@
 -- Compares and stores one key. value.rs has the layout of a value and of the arguments.
-local clock = redis.call('TIME')
+local call, unpack, key = redis.call, struct.unpack, KEYS[1]
+local clock = call('TIME')
 local now = clock[1] * 1000000 + clock[2]
-local expect, token, step, at, kept_for, rest = struct.unpack('>Bc16ddd', ARGV[1])
-local old = redis.call('GET', KEYS[1])
+local expect, token, step, at = unpack('>Bc16dd', ARGV[1])
+local expiry = at < 0 and 'PX' or 'PXAT'
+local new = #ARGV[2] > 0 and struct.pack('>d', at < 0 and now or at) .. ARGV[2]
+
+local old
+if expect == 0 then
+  -- A new key takes one command. If the server's memory is full, it is still read.
+  old = redis.pcall('SET', key, new, 'NX', 'GET', expiry, ARGV[3])
+  if not old then return now end
+end
+if type(old) ~= 'string' then old = call('GET', key) end
 
 local met = expect == 0
 if old then
   if #old < 65 then return {now, old} end
-  local old_at, old_token, old_step, held_for, old_kept_for = struct.unpack('>dc16ddd', old)
-  if now >= old_at + old_kept_for then
+  local old_at, old_token, old_step, held_for, kept_for = unpack('>dc16ddd', old)
+  if now >= old_at + kept_for then
     old = false
   elseif expect == 1 then
     met = old_token == token and old_step == step
@@ -19,11 +29,5 @@ if old then
 end
 if not met then return {now, old} end
 
-if #ARGV[1] < rest then
-  redis.call('DEL', KEYS[1])
-else
-  if at < 0 then at = now end
-  local expires_ms = string.format('%d', (at + kept_for) / 1000 + 1)
-  redis.call('SET', KEYS[1], struct.pack('>d', at) .. string.sub(ARGV[1], rest), 'PXAT', expires_ms)
-end
+if new then call('SET', key, new, expiry, ARGV[3]) else call('DEL', key) end
 return now

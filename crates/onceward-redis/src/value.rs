@@ -1,4 +1,4 @@
-//! A value on the server, and the argument of `swap.lua`.
+//! A value on the server, and the arguments of `swap.lua`.
 //!
 //! A value is a head and a row's body. The head holds `written_at`, the version's token and step,
 //! `held_for`, `kept_for`, `claimed_at`, `bytes` and a byte for `unfinished`. Numbers are
@@ -10,6 +10,9 @@ use onceward_core::{
 use onceward_remote::{Row, read_record};
 
 pub(crate) const HEAD_BYTES: usize = 65;
+/// The server counts from the start of the script, a little before the time that it stamps. The
+/// script itself decides when a record has expired.
+const EXPIRY_MARGIN_MS: u64 = 1000;
 
 fn push_number(out: &mut Vec<u8>, number: Option<u64>) {
     out.extend(number.map_or(-1.0, |number| number as f64).to_be_bytes());
@@ -20,29 +23,49 @@ fn push_version(out: &mut Vec<u8>, version: Version) {
     push_number(out, Some(version.step));
 }
 
-/// The condition, `written_at`, `kept_for`, and then the value without its first field.
-pub(crate) fn argument(swap: &Swap) -> Vec<u8> {
-    let (code, version) = match swap.expect {
-        Expect::Vacant => (0, Version::first(Token([0; 16]))),
-        Expect::Version(version) => (1, version),
-        Expect::Held(version) => (2, version),
-    };
-    let row = Row::of(&swap.write);
-    let mut out = Vec::with_capacity(2 * HEAD_BYTES + row.as_ref().map_or(0, |row| row.body.len()));
-    out.push(code);
-    push_version(&mut out, version);
-    push_number(&mut out, row.as_ref().and_then(|row| row.written_at).map(Timestamp::as_micros));
-    push_number(&mut out, row.as_ref().map(|row| row.kept_for.as_micros()));
-    if let Some(row) = row {
-        push_version(&mut out, row.version);
-        push_number(&mut out, row.held_for.map(Span::as_micros));
-        push_number(&mut out, Some(row.kept_for.as_micros()));
-        push_number(&mut out, row.claimed_at.map(Timestamp::as_micros));
-        push_number(&mut out, Some(row.bytes));
-        out.push(row.unfinished.into());
-        out.extend(row.body);
+/// What `swap.lua` takes.
+pub(crate) struct Arguments {
+    /// A code, the expected version, and `written_at` unless the server is to stamp it.
+    pub(crate) condition: Vec<u8>,
+    /// The value without its first field. Empty for a removal.
+    pub(crate) value: Vec<u8>,
+    /// When the server frees the key: from now, or since the epoch if `written_at` is given.
+    pub(crate) expiry_ms: u64,
+}
+
+impl Arguments {
+    /// A condition that nothing meets makes the script a read.
+    pub(crate) fn read() -> Self {
+        Self::new(3, None, None)
     }
-    out
+
+    pub(crate) fn of(swap: &Swap) -> Self {
+        let row = Row::of(&swap.write);
+        match swap.expect {
+            Expect::Vacant => Self::new(0, None, row),
+            Expect::Version(version) => Self::new(1, Some(version), row),
+            Expect::Held(version) => Self::new(2, Some(version), row),
+        }
+    }
+
+    fn new(code: u8, expected: Option<Version>, row: Option<Row>) -> Self {
+        let written_at = row.as_ref().and_then(|row| row.written_at).map(Timestamp::as_micros);
+        let mut condition = Vec::with_capacity(33);
+        condition.push(code);
+        push_version(&mut condition, expected.unwrap_or(Version::first(Token([0; 16]))));
+        push_number(&mut condition, written_at);
+        let Some(row) = row else { return Self { condition, value: Vec::new(), expiry_ms: 0 } };
+        let mut value = Vec::with_capacity(HEAD_BYTES + row.body.len());
+        push_version(&mut value, row.version);
+        push_number(&mut value, row.held_for.map(Span::as_micros));
+        push_number(&mut value, Some(row.kept_for.as_micros()));
+        push_number(&mut value, row.claimed_at.map(Timestamp::as_micros));
+        push_number(&mut value, Some(row.bytes));
+        value.push(row.unfinished.into());
+        value.extend(row.body);
+        let expiry_ms = (written_at.unwrap_or_default() + row.kept_for.as_micros()) / 1000;
+        Self { condition, value, expiry_ms: expiry_ms + EXPIRY_MARGIN_MS }
+    }
 }
 
 fn not_a_record(id: &RecordId) -> Error {

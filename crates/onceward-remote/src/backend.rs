@@ -69,17 +69,17 @@ pub fn connect<S: Server>(
             tracing::warn!(target: "onceward", "{} is not known to sync before it answers: a crash of the server can lose keys", S::NAME);
         }
         if own.background_sweep {
-            remote.0.runtime.handle.spawn(sweep_regularly(Arc::downgrade(&remote.0)));
+            drop(remote.0.runtime.spawn(sweep_regularly(Arc::downgrade(&remote.0))));
         }
         internal::store_on(&settings.store, Arc::new(remote))
     })
 }
 
-async fn sweep_regularly<S: Server>(shared: Weak<Shared<S>>) {
+async fn sweep_regularly<S: Server>(shared: Weak<Shared<S>>) -> Result<()> {
     loop {
         tokio::time::sleep(SWEEP_INTERVAL).await;
         let Some(shared) = shared.upgrade().filter(|shared| !shared.closed.load(SeqCst)) else {
-            return;
+            return Ok(());
         };
         if let Err(error) = shared.sweep().await {
             tracing::warn!(target: "onceward", %error, "a sweep failed");
@@ -195,12 +195,13 @@ impl<S: Server> Shared<S> {
 
     async fn swap(self: &Arc<Self>, swap: &Swap, mut tries: Tries) -> Result<Swapped> {
         if swap.admits() && !(swap.quota.is_unlimited() && self.cap.is_unlimited()) {
-            self.freshen_for_quota().await;
+            Box::pin(self.freshen_for_quota()).await;
         }
         let _place = self.place_for(swap).await?;
         if let Err(at_quota) = self.reserve(swap) {
             // Replays go on.
-            let seen = tries.run(&self.server, || self.server.load(swap.write.id())).await?;
+            let seen =
+                Box::pin(tries.run(&self.server, || self.server.load(swap.write.id()))).await?;
             let is_new_work = swap.expect.is_met(seen.record.as_deref(), seen.now);
             return if is_new_work { Err(at_quota) } else { Ok(Swapped::Refused(seen)) };
         }

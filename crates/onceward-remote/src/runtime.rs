@@ -1,27 +1,18 @@
 //! A thread for the driver, so that callers need no runtime and their stalls renew no lease late.
 
 use onceward_core::{Error, ErrorKind, Result, Uncertain};
-use tokio::runtime::{Builder, Handle};
-use tokio::sync::oneshot;
+use tokio::runtime::{self, Builder};
 
-/// The thread ends when this is dropped.
-pub(crate) struct Runtime {
-    pub(crate) handle: Handle,
-    _running: oneshot::Sender<()>,
-}
+/// The thread ends when this is dropped, which may happen on that very thread.
+pub(crate) struct Runtime(Option<runtime::Runtime>);
 
 impl Runtime {
     pub(crate) fn start() -> Result<Self> {
-        let start = || {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
-            let (handle, (_running, dropped)) = (runtime.handle().clone(), oneshot::channel());
-            let thread = std::thread::Builder::new().name("onceward-driver".into());
-            thread.spawn(move || runtime.block_on(dropped))?;
-            Ok(Self { handle, _running })
-        };
-        start().map_err(|error: std::io::Error| {
-            Error::new(ErrorKind::Io, format!("cannot start a thread: {error}"))
-        })
+        // Unlike a current-thread runtime, this one takes a task without a system call while busy.
+        let mut builder = Builder::new_multi_thread();
+        let runtime = builder.worker_threads(1).thread_name("onceward-driver").enable_all().build();
+        let failed = |error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}"));
+        runtime.map(Some).map(Self).map_err(failed)
     }
 
     /// Starts `work` now. Dropping the returned future does not stop it.
@@ -30,10 +21,17 @@ impl Runtime {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let task = self.handle.spawn(work);
+        // Boxed, because tokio copies a future several times on its way into a task.
+        let task = self.0.as_ref().expect("present until dropped").spawn(Box::pin(work));
         async {
             let failed = |_| Error::new(ErrorKind::Unavailable, "the driver failed").uncertain();
             task.await.map_err(failed)?
         }
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(runtime::Runtime::shutdown_background);
     }
 }
