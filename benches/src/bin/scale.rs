@@ -34,6 +34,8 @@ enum Args {
         #[arg(long)]
         no_expiry: bool,
     },
+    /// Open a store that `grow` has kept
+    Open { directory: PathBuf },
     /// Spread a million keys over this many tenants, and report memory
     Tenants { tenants: u64 },
     /// Print the rate of fresh claims, to compare builds with and without the feature `telemetry`
@@ -89,25 +91,24 @@ fn grow(directory: &Path, millions: u64) {
     lines.map_while(Result::ok).take(millions as usize).for_each(|line| println!("{line}"));
     std::thread::sleep(Duration::from_millis(300));
     child.kill().and_then(|()| child.wait()).expect("a kill");
+    open(directory);
+}
 
+fn open(directory: &Path) {
     let began = Instant::now();
     let store = Store::open(directory).expect("a store");
     let outcome = store
         .tenant("bench")
         .and_then(|tenant| tenant.claim(key(0), Fingerprint::of("request")).blocking());
     assert!(matches!(outcome, Ok(Outcome::Completed(_))));
-    println!(
-        "after kill -9: serving in {:.2?}, memory {:.0} MB",
-        began.elapsed(),
-        megabytes("VmRSS:")
-    );
+    println!("serving in {:.2?}, memory {:.0} MB", began.elapsed(), megabytes("VmRSS:"));
 }
 
 fn churn(period: Duration, expires: bool) {
     let year = Duration::from_secs(365 * 86_400);
     let mut peer = Onceward::new(Store::builder().ttl(if expires { period } else { year }));
     peer.rare_ttl = Some(year);
-    let load = Load::new(Callers::Paced(30_000), Mix::Fresh, 256, Until::Elapsed(period));
+    let load = Load::new(Callers::Paced(10_000), Mix::Fresh, 256, Until::Elapsed(period));
     (1..=7).for_each(|number| report(&format!("period {number}"), load.run(&peer), &peer.store));
 }
 
@@ -153,6 +154,7 @@ fn main() {
         Args::Grow { millions, keep: None } => grow(onceward_benches::scratch().path(), millions),
         Args::Churn { seconds, no_expiry } => churn(Duration::from_secs(seconds), !no_expiry),
         Args::Tenants { tenants: count } => tenants(count.max(1)),
+        Args::Open { directory } => open(&directory),
         Args::Rate => rate(),
         Args::Fill { directory, millions } => fill(&directory, millions),
     }

@@ -102,10 +102,11 @@ impl Core {
         let (mut catalog, mut ledger, mut claims) =
             (Catalog::default(), Ledger::default(), Vec::new());
         let snapshot = self.archive.snapshot()?;
+        let mut index = self.shards.loader();
         let digest = snapshot.directory(None, |key, summary| {
             let handle = catalog.insert(key);
             for hash in summary.hashes.into_iter().map(KeyHash::from_bytes) {
-                self.shards.get_mut(hash).index(hash, handle);
+                index.add(hash, handle);
             }
             for (tenant, usage) in summary.tenants {
                 ledger.replace(&tenant, Usage::default(), usage);

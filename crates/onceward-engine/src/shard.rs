@@ -85,8 +85,8 @@ impl Shards {
         self.shards[hash.pick(self.shards.len())].lock()
     }
 
-    pub(crate) fn get_mut(&mut self, hash: KeyHash) -> &mut Shard {
-        self.shards[hash.pick(self.shards.len())].get_mut()
+    pub(crate) fn loader(&mut self) -> IndexLoader<'_> {
+        IndexLoader(self.shards.iter_mut().map(|shard| (shard.get_mut(), Vec::new())).collect())
     }
 
     pub(crate) fn each(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
@@ -96,6 +96,31 @@ impl Shards {
     /// Whether the index would take one for the other.
     pub(crate) fn collide(&self, a: KeyHash, b: KeyHash) -> bool {
         a.tag() == b.tag() && a.pick(self.shards.len()) == b.pick(self.shards.len())
+    }
+}
+
+/// Fills the index in a batch for each shard. In the order of the archive, each insert would miss
+/// the CPU's caches. What is left goes in when it is dropped.
+pub(crate) struct IndexLoader<'a>(Vec<(&'a mut Shard, Vec<IndexEntry>)>);
+
+impl IndexLoader<'_> {
+    const BATCH_ENTRIES: usize = 16 << 10;
+
+    pub(crate) fn add(&mut self, hash: KeyHash, block: BlockHandle) {
+        let shard = hash.pick(self.0.len());
+        let (shard, batch) = &mut self.0[shard];
+        batch.push(IndexEntry { tag: hash.tag(), block });
+        if batch.len() == Self::BATCH_ENTRIES {
+            batch.drain(..).for_each(|entry| shard.insert(entry));
+        }
+    }
+}
+
+impl Drop for IndexLoader<'_> {
+    fn drop(&mut self) {
+        for (shard, batch) in self.0.drain(..) {
+            batch.into_iter().for_each(|entry| shard.insert(entry));
+        }
     }
 }
 
@@ -171,13 +196,16 @@ impl Shard {
     }
 
     pub(crate) fn index(&mut self, hash: KeyHash, block: BlockHandle) {
-        let entry = IndexEntry { tag: hash.tag(), block };
+        self.insert(IndexEntry { tag: hash.tag(), block });
+    }
+
+    fn insert(&mut self, entry: IndexEntry) {
         // Removals leave tombstones, and hashbrown answers them by doubling a table that is over
         // half full. A rebuild at the same size keeps memory level under steady expiry.
         if self.index.len() == self.index.capacity() {
             self.rebuild_index(self.index.len() + self.index.len() / 16 + 1);
         }
-        self.index.insert_unique(hash.for_table(), entry, |entry| spread(entry.tag));
+        self.index.insert_unique(spread(entry.tag), entry, |entry| spread(entry.tag));
     }
 
     pub(crate) fn unindex(&mut self, hash: KeyHash, block: BlockHandle) {
