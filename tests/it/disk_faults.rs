@@ -142,10 +142,12 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
         let store = store.unwrap();
         (store.tenant("shop").unwrap(), store)
     };
+    // Each opening reuses the same sectors, and a dropped one must not look like a kept one.
+    let result = |key: &str| vec![key.as_bytes()[0]; 14_000];
     let write = |disk: &SimDisk, key: &str, halt_at_sync: bool| {
         let (tenant, store) = open(disk);
         let owner = claimed(finish(&store, tenant.claim(key, fingerprint())));
-        let mut completion = owner.complete([7; 14_000]).into_future();
+        let mut completion = owner.complete(result(key)).into_future();
         assert!(poll_once(&mut completion).is_pending());
         if halt_at_sync {
             // redb trims its file after a commit, and leaves that unsynced.
@@ -177,9 +179,7 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
         disk.power_cut();
 
         let (tenant, _store) = open(&disk);
-        assert!(
-            ["before", "after"].iter().all(|key| result_of(&tenant, key) == Some(vec![7; 14_000]))
-        );
+        assert!(["before", "after"].iter().all(|key| result_of(&tenant, key) == Some(result(key))));
         assert_eq!(result_of(&tenant, "torn"), first_reading);
         assert!(tenant.get("torn").blocking().unwrap().is_some());
     }

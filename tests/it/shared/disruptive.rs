@@ -77,7 +77,7 @@ fn a_full_redis_refuses_new_keys_while_completions_and_replays_go_on() {
 #[ignore = "needs servers"]
 fn a_listing_of_redis_fails_across_a_restart_and_skips_nothing() {
     let store = Server::Redis.open(&namespace(), Store::builder());
-    fill(&store.tenant("shop").unwrap(), 0..3000, b"");
+    fill_gently(&store.tenant("shop").unwrap(), 3000);
     let next = store.export(None).blocking().unwrap().next;
     control("--stop", Server::Redis);
     control("--start", Server::Redis);

@@ -30,6 +30,13 @@ fn namespace() -> String {
     format!("test_{}", fastrand::u64(..))
 }
 
+/// A few at a time, because renewing thousands of these short leases would swamp the server.
+fn fill_gently(tenant: &onceward::Tenant, count: u64) {
+    (0..count)
+        .step_by(50)
+        .for_each(|first| crate::support::fill(tenant, first..count.min(first + 50), b""));
+}
+
 impl Server {
     fn url(self) -> String {
         variable(match self {

@@ -96,7 +96,7 @@ fn replicas_that_sweep_together_free_each_record_once() {
     let (name, short) =
         (namespace(), Store::builder().ttl(Duration::from_millis(1)).background_sweep(false));
     let stores = [(); 3].map(|()| Server::Postgres.open(&name, short.clone()));
-    fill(&stores[0].tenant("shop").unwrap(), 0..3500, b"");
+    fill_gently(&stores[0].tenant("shop").unwrap(), 3500);
     std::thread::sleep(Duration::from_millis(10));
     let swept = std::thread::scope(|scope| {
         let sweeps =

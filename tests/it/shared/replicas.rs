@@ -132,7 +132,7 @@ fn pages_of_large_results_stay_small_and_tables_are_refused() {
 #[ignore = "needs servers"]
 fn a_tenant_is_spread_over_the_cluster_whatever_its_name() {
     let name = namespace();
-    fill(&Server::Cluster.open(&name, Store::builder()).tenant("{tag}").unwrap(), 0..300, b"");
+    fill_gently(&Server::Cluster.open(&name, Store::builder()).tenant("{tag}").unwrap(), 300);
     let mut node = redis::Client::open(Server::Cluster.url()).unwrap().get_connection().unwrap();
     let here: Vec<String> = redis::cmd("KEYS").arg(format!("{name}:*")).query(&mut node).unwrap();
     assert!((50..150).contains(&here.len()), "{}", here.len());
