@@ -2,7 +2,9 @@
 
 use deadpool_postgres::{ClientWrapper, Hook, HookError, Manager, Object, Pool};
 use onceward::{Error, ErrorKind, Result};
+use onceward_core::Swap;
 use onceward_remote::{Fault, Timeout, Tried};
+use tokio::sync::Semaphore;
 use tokio_postgres::Row;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::types::ToSql;
@@ -12,7 +14,24 @@ use crate::tls::{self, Trust};
 
 pub(crate) type Parameter<'a> = &'a (dyn ToSql + Sync);
 
-pub(crate) struct Connections(Pool);
+pub(crate) struct Connections {
+    pool: Pool,
+    for_claims: Semaphore,
+}
+
+/// How much of the pool a statement may draw on.
+#[derive(Clone, Copy)]
+pub(crate) enum Share {
+    /// Three quarters, so that a flood of claims cannot starve completions and renewals.
+    Claims,
+    All,
+}
+
+impl Share {
+    pub(crate) fn of(swap: &Swap) -> Self {
+        if swap.admits() { Self::Claims } else { Self::All }
+    }
+}
 
 /// A connection that is thrown away, unless its work came to a clean end.
 pub(crate) struct Borrowed(Option<Object>);
@@ -42,10 +61,13 @@ impl Connections {
             None => Trust::Anyone,
         };
         // Whatever the database's defaults, a commit must be durable and a swap must see the
-        // newest row. The server gives up on a statement when we do.
+        // newest row. The server gives up on a statement when we do. A plan that was cached while
+        // the table was small must still use the index once it is large.
         let session = format!(
             "SET statement_timeout = {};
              SET default_transaction_isolation = 'read committed';
+             SET enable_seqscan = off;
+             SET jit = off;
              SELECT set_config('synchronous_commit', 'on', false)
              WHERE current_setting('synchronous_commit') = 'off'",
             timeout.for_one_try().as_millis()
@@ -58,14 +80,28 @@ impl Connections {
         });
         let manager = Manager::new(config, tls::connector(trust)?);
         let pool = Pool::builder(manager).max_size(size).post_create(set_up).build();
-        pool.map(Self).map_err(|error| invalid(&error))
+        let for_claims = Semaphore::new((size * 3 / 4).max(1));
+        pool.map(|pool| Self { pool, for_claims }).map_err(|error| invalid(&error))
     }
 
     pub(crate) async fn borrow(&self) -> Tried<Borrowed> {
-        Ok(Borrowed(Some(Box::pin(self.0.get()).await.map_err(fault::of_connecting)?)))
+        Ok(Borrowed(Some(Box::pin(self.pool.get()).await.map_err(fault::of_connecting)?)))
     }
 
     pub(crate) async fn query(&self, sql: &str, parameters: &[Parameter<'_>]) -> Tried<Vec<Row>> {
+        self.query_as(Share::All, sql, parameters).await
+    }
+
+    pub(crate) async fn query_as(
+        &self,
+        share: Share,
+        sql: &str,
+        parameters: &[Parameter<'_>],
+    ) -> Tried<Vec<Row>> {
+        let _place = match share {
+            Share::Claims => self.for_claims.acquire().await.ok(),
+            Share::All => None,
+        };
         let mut borrowed = self.borrow().await?;
         let client = borrowed.client();
         let statement = client.prepare_cached(sql).await.map_err(fault::of_query)?;
@@ -75,21 +111,24 @@ impl Connections {
     }
 
     pub(crate) async fn query_one(&self, sql: &str, parameters: &[Parameter<'_>]) -> Tried<Row> {
-        let row = self.query(sql, parameters).await?.pop();
-        row.ok_or_else(|| Fault::ReplyLost("it sent no row".into()))
+        self.query(sql, parameters).await?.pop().ok_or_else(no_row)
     }
 
     pub(crate) fn size_max(&self) -> usize {
-        self.0.status().max_size
+        self.pool.status().max_size
     }
 
     pub(crate) fn drop_idle(&self) {
-        self.0.retain(|_, _| false);
+        self.pool.retain(|_, _| false);
     }
 
     pub(crate) fn close(&self) {
-        self.0.close();
+        self.pool.close();
     }
+}
+
+pub(crate) fn no_row() -> Fault {
+    Fault::ReplyLost("it sent no row".into())
 }
 
 impl Borrowed {

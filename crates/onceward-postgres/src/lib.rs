@@ -15,6 +15,7 @@
 //! The store has a thread and a pool of its own, so it works on any executor or none. It has no
 //! tables for [`complete_with`](onceward::Claim::complete_with): use [`CompleteIn`] with yours.
 
+mod batch;
 mod builder;
 mod complete_in;
 mod connection;

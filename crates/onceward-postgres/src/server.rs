@@ -6,26 +6,31 @@ use onceward_remote::{Condition, Fault, Server, Tallied, Tally, Tried, read_reco
 use tokio_postgres::Row;
 use tokio_postgres::types::FromSql;
 
-use crate::connection::Connections;
+use crate::batch::Batches;
+use crate::connection::{Connections, Parameter, Share, no_row};
 use crate::fault;
 use crate::schema::Table;
 use crate::sql::{Statements, TALLY_ROWS, Values};
 
+/// Enough to fill batches, and few enough to be served in time if each needs its own statement.
+const CLAIMS_PER_CONNECTION: usize = 8;
+
 pub(crate) struct Postgres {
     pub(crate) connections: Connections,
+    pub(crate) batches: Batches,
     pub(crate) table: Table,
     pub(crate) create_table: bool,
     pub(crate) sql: Statements,
 }
 
-fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Tried<T> {
+pub(crate) fn column<'a, T: FromSql<'a>>(row: &'a Row, index: usize) -> Tried<T> {
     row.try_get(index).map_err(|error| {
         let message = format!("the table is not onceward's: {}", fault::describe(&error));
         Error::new(ErrorKind::Damaged, message).into()
     })
 }
 
-fn time(micros: i64) -> Timestamp {
+pub(crate) fn time(micros: i64) -> Timestamp {
     Timestamp::from_micros(micros.cast_unsigned())
 }
 
@@ -51,6 +56,41 @@ fn bounds(tenant: Option<&TenantName>, after: Option<&Cursor>) -> (Vec<u8>, Vec<
     (after.map_or(prefix, |cursor| prefix.max(&cursor.0)).to_vec(), end)
 }
 
+impl Postgres {
+    async fn read(&self, id: &RecordId, share: Share) -> Tried<Seen> {
+        let row = self.connections.query_as(share, &self.sql.load, &[&id.as_bytes()]).await?.pop();
+        let row = row.ok_or_else(no_row)?;
+        Ok(Seen { record: record_in(&row, id)?.map(Box::new), now: time(column(&row, 0)?) })
+    }
+
+    /// Runs a statement that returns the server's time if it wrote.
+    pub(crate) async fn write_with(
+        &self,
+        sql: &str,
+        parameters: &[Parameter<'_>],
+        share: Share,
+    ) -> Tried<Option<Timestamp>> {
+        let row = self.connections.query_as(share, sql, parameters).await?.pop();
+        row.map(|row| column(&row, 0).map(time)).transpose()
+    }
+
+    /// For a swap that wrote nothing. What stood in its way may have expired, or changed since.
+    async fn look_and_write(&self, swap: &Swap) -> Tried<Swapped> {
+        loop {
+            let (seen, values) =
+                (self.read(swap.write.id(), Share::of(swap)).await?, Values::of(swap));
+            if !swap.expect.is_met(seen.record.as_deref(), seen.now) {
+                return Ok(Swapped::Refused(seen));
+            }
+            let (sql, parameters) = self.sql.swap(&values);
+            let sql = if swap.expect == Expect::Vacant { &self.sql.replace_expired } else { sql };
+            if let Some(now) = self.write_with(sql, &parameters, Share::of(swap)).await? {
+                return Ok(Swapped::Applied(now));
+            }
+        }
+    }
+}
+
 impl Server for Postgres {
     const NAME: &'static str = "PostgreSQL";
 
@@ -59,25 +99,13 @@ impl Server for Postgres {
     }
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
-        let row = self.connections.query_one(&self.sql.load, &[&id.as_bytes()]).await?;
-        Ok(Seen { record: record_in(&row, id)?.map(Box::new), now: time(column(&row, 0)?) })
+        self.read(id, Share::All).await
     }
 
     async fn swap(&self, swap: &Swap) -> Tried<Swapped> {
-        let (id, values) = (swap.write.id(), Values::of(swap));
-        let (mut sql, parameters) = self.sql.swap(&values);
-        loop {
-            if let Some(row) = self.connections.query(sql, &parameters).await?.pop() {
-                return Ok(Swapped::Applied(time(column(&row, 0)?)));
-            }
-            let seen = self.load(id).await?;
-            if !swap.expect.is_met(seen.record.as_deref(), seen.now) {
-                return Ok(Swapped::Refused(seen));
-            }
-            // What stood in the way has expired, or has changed since.
-            if swap.expect == Expect::Vacant {
-                sql = &self.sql.replace_expired;
-            }
+        match self.write(swap).await? {
+            Some(now) => Ok(Swapped::Applied(now)),
+            None => Box::pin(self.look_and_write(swap)).await,
         }
     }
 
@@ -139,7 +167,7 @@ impl Server for Postgres {
     }
 
     fn concurrent_claims(&self) -> Option<usize> {
-        Some((self.connections.size_max() * 3 / 4).max(1))
+        Some(self.connections.size_max() * CLAIMS_PER_CONNECTION)
     }
 
     fn distrust_connection(&self) {

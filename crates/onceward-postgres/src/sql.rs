@@ -1,6 +1,6 @@
 //! The statements. They store and compare; the rules are in onceward-core.
 
-use onceward_core::{Expect, Scan, Swap, Timestamp, Version};
+use onceward_core::{Expect, Scan, Span, Swap, Timestamp, Version};
 use onceward_remote::Row;
 
 use crate::connection::Parameter;
@@ -15,6 +15,9 @@ pub(crate) struct Statements {
     insert: String,
     /// Takes the parameters of `insert`.
     pub(crate) replace_expired: String,
+    /// These two take arrays: ids, tokens, steps, `held_for`, `kept_for`, bytes and records.
+    pub(crate) claim_many: String,
+    pub(crate) complete_many: String,
     update: [String; 2],
     delete: [String; 2],
     pub(crate) scan: String,
@@ -52,6 +55,26 @@ impl Statements {
             replace_expired: format!(
                 "{insert} DO UPDATE SET ({columns}) = ({values}) WHERE old.expires_at <= {NOW} RETURNING {NOW}"
             ),
+            // The look-up keeps it from waiting for a locked row, and the order from a deadlock.
+            claim_many: format!(
+                "INSERT INTO {table} (id, {columns})
+                 SELECT id, token, step, {NOW}, {NOW} + held_for, {NOW} + kept_for, NULL, true, bytes, record
+                 FROM unnest($1::bytea[], $2::bytea[], $3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[], $7::bytea[])
+                     AS new (id, token, step, held_for, kept_for, bytes, record)
+                 WHERE (SELECT true FROM {table} AS old WHERE old.id = new.id) IS NULL
+                 ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING {NOW}, token"
+            ),
+            // Subscripts in place of a join, which leave the planner no slow choice.
+            complete_many: format!(
+                "UPDATE {table} SET ({columns}) = (
+                     SELECT token, ($3::bigint[])[n], {NOW}, {NOW} + ($4::bigint[])[n], {NOW} + ($5::bigint[])[n],
+                         NULL::bigint, false, ($6::bigint[])[n], ($7::bytea[])[n]
+                     FROM array_position($1::bytea[], id) AS n
+                 ) WHERE id = ANY ($1::bytea[]) AND held_until > {NOW}
+                     AND token = ($2::bytea[])[array_position($1::bytea[], id)]
+                     AND step < ($3::bigint[])[array_position($1::bytea[], id)]
+                 RETURNING {NOW}, token"
+            ),
             update: conditions("$11", "$12").map(|condition| {
                 format!(
                     "UPDATE {table} SET ({columns}) = ({values}) WHERE {condition} RETURNING {NOW}"
@@ -87,19 +110,18 @@ impl Statements {
     }
 
     /// The statement for a swap, and its parameters. It returns the server's time if it wrote.
-    pub(crate) fn swap<'a>(&self, values: &'a Values<'a>) -> (&str, Vec<Parameter<'a>>) {
+    pub(crate) fn swap<'a>(&self, values: &'a Values) -> (&str, Vec<Parameter<'a>>) {
         let mut parameters: Vec<Parameter<'a>> = vec![&values.id];
         if let Some(row) = &values.row {
-            let [written_at, held_for, kept_for, claimed_at, bytes] = &row.numbers;
             parameters.extend::<[Parameter<'a>; 9]>([
                 &row.version.token,
                 &row.version.step,
-                written_at,
-                held_for,
-                kept_for,
-                claimed_at,
+                &row.written_at,
+                &row.held_for,
+                &row.kept_for,
+                &row.claimed_at,
                 &row.unfinished,
-                bytes,
+                &row.bytes,
                 &row.body,
             ]);
         }
@@ -111,23 +133,27 @@ impl Statements {
 }
 
 /// A swap in PostgreSQL's types.
-pub(crate) struct Values<'a> {
-    id: &'a [u8],
-    row: Option<RowValues>,
+pub(crate) struct Values {
+    pub(crate) id: Vec<u8>,
+    pub(crate) row: Option<RowValues>,
     expected: Option<VersionValues>,
     by_owner: bool,
 }
 
-struct RowValues {
-    version: VersionValues,
-    numbers: [Option<i64>; 5],
+pub(crate) struct RowValues {
+    pub(crate) version: VersionValues,
+    written_at: Option<i64>,
+    pub(crate) held_for: Option<i64>,
+    pub(crate) kept_for: i64,
+    claimed_at: Option<i64>,
     unfinished: bool,
-    body: Vec<u8>,
+    pub(crate) bytes: i64,
+    pub(crate) body: Vec<u8>,
 }
 
-struct VersionValues {
-    token: Vec<u8>,
-    step: i64,
+pub(crate) struct VersionValues {
+    pub(crate) token: Vec<u8>,
+    pub(crate) step: i64,
 }
 
 impl From<Version> for VersionValues {
@@ -136,18 +162,17 @@ impl From<Version> for VersionValues {
     }
 }
 
-impl<'a> Values<'a> {
-    pub(crate) fn of(swap: &'a Swap) -> Self {
+impl Values {
+    pub(crate) fn of(swap: &Swap) -> Self {
+        let time = |at: Timestamp| at.as_micros().cast_signed();
+        let span = |span: Span| span.as_micros().cast_signed();
         let row = Row::of(&swap.write).map(|row| RowValues {
             version: row.version.into(),
-            numbers: [
-                row.written_at.map(Timestamp::as_micros),
-                row.held_for.map(|span| span.as_micros()),
-                Some(row.kept_for.as_micros()),
-                row.claimed_at.map(Timestamp::as_micros),
-                Some(row.bytes),
-            ]
-            .map(|number| number.map(u64::cast_signed)),
+            written_at: row.written_at.map(time),
+            held_for: row.held_for.map(span),
+            kept_for: span(row.kept_for),
+            claimed_at: row.claimed_at.map(time),
+            bytes: row.bytes.cast_signed(),
             unfinished: row.unfinished,
             body: row.body,
         });
@@ -156,6 +181,6 @@ impl<'a> Values<'a> {
             Expect::Version(version) => (Some(version.into()), false),
             Expect::Held(version) => (Some(version.into()), true),
         };
-        Self { id: swap.write.id().as_bytes(), row, expected, by_owner }
+        Self { id: swap.write.id().as_bytes().into(), row, expected, by_owner }
     }
 }

@@ -154,7 +154,7 @@ pub(crate) fn fault(error: RedisError) -> Fault {
         (Some("OOM"), _) => refused(ErrorKind::StorageFull),
         (Some("WRONGTYPE"), _) => refused(ErrorKind::Damaged),
         (Some("READONLY" | "BUSY"), _) => Fault::NotReached(error.to_string()),
-        (Some(_), RetryMethod::NoRetry) => refused(ErrorKind::Unavailable),
+        (Some("CROSSSLOT"), _) | (Some(_), RetryMethod::NoRetry) => refused(ErrorKind::Unavailable),
         _ if error.kind() == redis::ErrorKind::InvalidClientConfig => {
             refused(ErrorKind::InvalidInput)
         }

@@ -20,6 +20,7 @@ mod builder;
 mod connection;
 mod keyspace;
 mod names;
+mod script;
 mod server;
 mod value;
 

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 use futures_util::future::try_join_all;
 use onceward_core::{
     Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
-    Timestamp,
 };
 use onceward_remote::{Condition, Fault, Server, Tallied, Tally, Tried};
-use redis::{InfoDict, Script, Value, cmd};
+use redis::{InfoDict, cmd};
 
-use crate::connection::{Connector, Slot, fault};
+use crate::connection::{Connector, Slot};
 use crate::keyspace::Step;
 use crate::names::Prefix;
+use crate::script::{Script, strange_reply};
 use crate::value::{self, Arguments};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
@@ -27,56 +27,15 @@ pub(crate) struct Redis {
     pub(crate) prefix: Prefix,
     eviction: Eviction,
     /// Its write is refused when the server's memory is full.
-    admit: Lua,
+    admit: Script,
     /// The same script, which lets admitted work finish all the same.
-    finish: Lua,
-}
-
-struct Lua {
-    source: String,
-    hash: String,
-}
-
-impl Lua {
-    fn swap(first_line: &str) -> Self {
-        let source = format!("{first_line}\n{}", include_str!("swap.lua"));
-        Self { hash: Script::new(&source).get_hash().into(), source }
-    }
+    finish: Script,
 }
 
 impl Redis {
     pub(crate) fn new(connector: Connector, prefix: Prefix, eviction: Eviction) -> Self {
-        let (admit, finish) = (Lua::swap(""), Lua::swap("#!lua flags=allow-oom"));
+        let (admit, finish) = (Script::new(""), Script::new("#!lua flags=allow-oom"));
         Self { connector, prefix, eviction, admit, finish }
-    }
-
-    async fn run(&self, script: &Lua, id: &RecordId, arguments: &Arguments) -> Tried<Swapped> {
-        let name = self.prefix.name(id);
-        let call = |verb: &str, script: &str| {
-            let mut command =
-                redis::Cmd::with_capacity(7, 128 + name.len() + arguments.value.len());
-            command.arg(verb).arg(script).arg("1").arg(&name);
-            command.arg(&arguments.condition).arg(&arguments.value).arg(arguments.expiry_ms);
-            command
-        };
-        let reply = match self.connector.try_send(&call("EVALSHA", &script.hash), None).await? {
-            // A node that has just started. This also teaches it the script.
-            Err(error) if error.code() == Some("NOSCRIPT") => {
-                Box::pin(self.connector.send(&call("EVAL", &script.source), None)).await?
-            }
-            reply => reply.map_err(fault)?,
-        };
-        let time = |micros: i64| Timestamp::from_micros(micros.cast_unsigned());
-        let (now, record) = match &reply {
-            Value::Int(now) => return Ok(Swapped::Applied(time(*now))),
-            Value::Array(seen) => match &seen[..] {
-                [Value::Int(now), Value::BulkString(old)] => (*now, Some(value::record(id, old)?)),
-                [Value::Int(now), ..] => (*now, None),
-                _ => return Err(strange_reply()),
-            },
-            _ => return Err(strange_reply()),
-        };
-        Ok(Swapped::Refused(Seen { record: record.map(Box::new), now: time(now) }))
     }
 
     async fn get(&self, id: &RecordId) -> Tried<Option<Record>> {
@@ -148,15 +107,12 @@ impl Redis {
     }
 }
 
-fn strange_reply() -> Fault {
-    Fault::ReplyLost("its reply is not the script's".into())
-}
-
 impl Server for Redis {
     const NAME: &'static str = "Redis";
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
-        match self.run(&self.finish, id, &Arguments::read()).await? {
+        let read = || (self.prefix.name(id), Arguments::read());
+        match self.finish.run(&self.connector, id, read).await? {
             Swapped::Refused(seen) => Ok(seen),
             Swapped::Applied(_) => Err(strange_reply()),
         }
@@ -167,7 +123,8 @@ impl Server for Redis {
             self.recheck().await?;
         }
         let script = if swap.admits() { &self.admit } else { &self.finish };
-        self.run(script, swap.write.id(), &Arguments::of(swap)).await
+        let id = swap.write.id();
+        script.run(&self.connector, id, || (self.prefix.name(id), Arguments::of(swap))).await
     }
 
     async fn scan(&self, scan: &Scan) -> Tried<Page> {

@@ -1,9 +1,10 @@
 //! What onceward's shared backends have in common: a runtime of their own, time-outs and retries,
-//! the order of calls on a key, and approximate quotas. A driver implements [`Server`].
+//! the order of calls on a key, batches, and approximate quotas. A driver implements [`Server`].
 //!
 //! **Internal.** Anything here may change in any release.
 
 mod backend;
+mod batch;
 mod census;
 mod order;
 mod retry;
@@ -13,6 +14,7 @@ mod server;
 mod settings;
 
 pub use backend::{Remote, connect};
+pub use batch::Batcher;
 pub use row::{Row, Tallied, read_record};
 pub use server::{Condition, Fault, Server, Tally, Tried};
 pub use settings::{Settings, Timeout};

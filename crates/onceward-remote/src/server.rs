@@ -8,7 +8,7 @@ use crate::Tallied;
 pub type Tried<T> = Result<T, Fault>;
 
 /// Why a try failed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Fault {
     /// The server did not carry it out, and may later.
     NotReached(String),
@@ -76,7 +76,7 @@ pub trait Server: Send + Sync + 'static {
     /// Fails if the server is unfit to hold keys.
     fn check(&self) -> impl Future<Output = Tried<Condition>> + Send;
 
-    /// How many claims may be on their way at once, so that owners' writes always find room.
+    /// How many claims may be on their way at once, so that none waits out its try in the driver.
     fn concurrent_claims(&self) -> Option<usize> {
         None
     }
