@@ -81,3 +81,69 @@ impl<W, R> Batcher<W, R> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+    use std::pin::{Pin, pin};
+    use std::task::{Context, Poll, Waker};
+
+    use super::*;
+
+    /// Answers each write with all that travelled with it.
+    type Echo = Batcher<usize, Vec<usize>>;
+
+    fn submit(batcher: &Echo, write: usize) -> impl Future<Output = Tried<Vec<usize>>> {
+        batcher.submit(write, |writes| ready(Ok(vec![writes.clone(); writes.len()])))
+    }
+
+    fn poll<F: Future>(future: Pin<&mut F>) -> Poll<F::Output> {
+        future.poll(&mut Context::from_waker(Waker::noop()))
+    }
+
+    fn started<F: Future>(future: F) -> Pin<Box<F>> {
+        let mut future = Box::pin(future);
+        assert!(poll(future.as_mut()).is_pending());
+        future
+    }
+
+    fn stuck_batches(batcher: &Echo) -> [impl Sized; BATCHES_IN_FLIGHT] {
+        [0; BATCHES_IN_FLIGHT].map(|write| started(batcher.submit(write, |_| pending())))
+    }
+
+    #[tokio::test]
+    async fn a_lone_write_waits_for_nothing() {
+        let batcher = Echo::default();
+        assert!(matches!(poll(pin!(submit(&batcher, 7))), Poll::Ready(Ok(sent)) if sent == [7]));
+    }
+
+    #[tokio::test]
+    async fn writes_behind_stuck_batches_go_together_up_to_the_limit() {
+        let batcher = Echo::default();
+        let _stuck = stuck_batches(&batcher);
+        let writes: Vec<_> = (0..=WRITES_MAX).map(|n| started(submit(&batcher, n))).collect();
+        for (n, write) in writes.into_iter().enumerate() {
+            let expected = if n < WRITES_MAX { 0..WRITES_MAX } else { n..n + 1 };
+            assert_eq!(write.await.ok(), Some(expected.collect()));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_write_that_was_given_up_is_not_sent() {
+        let batcher = Echo::default();
+        let _stuck = stuck_batches(&batcher);
+        let [first, given_up, _last] = [1, 2, 3].map(|n| started(submit(&batcher, n)));
+        drop(given_up);
+        assert_eq!(first.await.ok(), Some(vec![1, 3]));
+    }
+
+    #[tokio::test]
+    async fn those_who_joined_a_dropped_write_are_told_to_try_again() {
+        let batcher = Echo::default();
+        let _stuck = stuck_batches(&batcher);
+        let [first, joined] = [1, 2].map(|n| started(submit(&batcher, n)));
+        drop(first);
+        assert!(matches!(joined.await, Err(Fault::ReplyLost(_))));
+        assert_eq!(submit(&batcher, 3).await.ok(), Some(vec![3]));
+    }
+}

@@ -2,6 +2,7 @@
 //!
 //! The tests in `disruptive` crash or reconfigure those servers, and must run one at a time.
 
+mod batches;
 mod disruptive;
 mod postgres;
 mod proxy;

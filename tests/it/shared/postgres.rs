@@ -11,7 +11,7 @@ use onceward_testkit::{claimed, fingerprint, recovered};
 use super::*;
 use crate::support::*;
 
-async fn client() -> Client {
+pub(super) async fn client() -> Client {
     let (client, connection) =
         tokio_postgres::connect(&Server::Postgres.url(), NoTls).await.unwrap();
     tokio::spawn(connection);
