@@ -28,6 +28,17 @@ fn fill_up(tenant: &Tenant, first: u64) -> u64 {
     unreachable!()
 }
 
+/// The same, past refusals that last only until the next checkpoint or step of a sweep.
+fn fill_up_for_good(store: &Store, mut first: u64) -> u64 {
+    loop {
+        store.sweep().blocking().unwrap();
+        match fill_up(&store.tenant("shop").unwrap(), first) {
+            refused if refused == first => return refused,
+            refused => first = refused,
+        }
+    }
+}
+
 fn survives_a_full_disk(
     open: &dyn Fn(Builder) -> Store,
     leave_free: &dyn Fn(Option<usize>),
@@ -55,7 +66,7 @@ fn survives_a_full_disk(
 
     clock.advance(HOUR);
     eventually(|| store.health().blocking().is_ok());
-    let refused = fill_up(&tenant, stored);
+    let refused = fill_up_for_good(&store, stored);
     assert!(
         refused - stored > stored / 2,
         "only {} of {stored} records fit again",
@@ -74,6 +85,25 @@ fn on_a_simulated_disk() {
     let open =
         |builder| internal::open_in(&builder, &disk, onceward_testkit::small_config).unwrap();
     survives_a_full_disk(&open, &|bytes| disk.set_free_bytes(bytes), 4 << 20);
+}
+
+/// redb may prefer pages that were never written, and so have no blocks, to those a sweep freed.
+#[test]
+fn space_freed_inside_the_archive_never_lures_in_claims_that_the_disk_cannot_hold() {
+    for room_kib in (5000..12_000).step_by(700) {
+        let (disk, clock) = (SimDisk::new(0), ManualClock::new());
+        let builder = Store::builder().ttl(2 * HOUR).clock(clock.clone());
+        let open = || internal::open_in(&builder, &disk, onceward_testkit::small_config).unwrap();
+        let (store, mut stored) = (open(), 0);
+        for free_kib in [room_kib, 500, 0] {
+            disk.set_free_bytes(Some(free_kib << 10));
+            stored = fill_up_for_good(&store, stored);
+            clock.advance(HOUR * u32::from(free_kib > 0));
+        }
+        drop(store);
+        let last = result_of(&open().tenant("shop").unwrap(), (stored - 1).to_be_bytes());
+        assert_eq!(last, Some(RESULT.into()), "{room_kib} KiB");
+    }
 }
 
 #[test]

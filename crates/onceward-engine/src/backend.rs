@@ -192,7 +192,7 @@ impl Backend for Engine {
 
     fn health(&self) -> Reply<()> {
         let core = &self.0;
-        let has_space = core.journal.check().and_then(|()| core.archive.storage().reserve.admit());
+        let has_space = core.journal.check().and_then(|()| core.check_space());
         let usage = Usage { open_claims: 0, ..core.ledger.lock().total };
         ready(has_space.and_then(|()| core.config.cap.admit(usage, || "the store".into())))
     }

@@ -5,7 +5,7 @@
 
 use onceward_core::{Result, Timestamp, Usage};
 
-use crate::archive::{BlockKey, Fault, Meta, Pace, Packer, Update};
+use crate::archive::{BlockKey, Fault, FreePages, Meta, Pace, Packer, Update};
 use crate::engine::Core;
 use crate::journal::Backlog;
 use crate::plan::{Plan, Shadowed};
@@ -137,7 +137,15 @@ impl Core {
 
     pub(crate) fn refill_reserve(&self, meta: &Meta) -> Result<()> {
         let storage = self.archive.storage();
-        let once_used_bytes = meta.peak_stored_bytes.min(storage.allocated()?);
-        storage.reserve.refill(once_used_bytes.saturating_sub(meta.stored_bytes))
+        let allocated = storage.allocated()?;
+        storage.reserve.refill(FreePages {
+            reusable_bytes: meta.peak_stored_bytes.min(allocated).saturating_sub(meta.stored_bytes),
+            hole_bytes: storage.size()?.saturating_sub(allocated),
+        })
+    }
+
+    /// Fails unless the disk is sure to hold a new claim and all that came before it.
+    pub(crate) fn check_space(&self) -> Result<()> {
+        self.archive.storage().reserve.admit(|| self.journal.stats().checkpoint_lag_bytes)
     }
 }

@@ -68,7 +68,7 @@ impl Core {
 
         let mut ledger = self.ledger.lock();
         if swap.admits() {
-            self.archive.storage().reserve.admit()?;
+            self.check_space()?;
             ledger.admit(id, swap.binding(swap.quota), swap.binding(self.config.cap), old)?;
         }
         let Some(ticket) = self.append(&change)? else {

@@ -19,7 +19,7 @@ pub(crate) use block::{Block, BlockKey, Packer, Summary};
 use contained::Contained;
 use onceward_core::{Error, Result, Timestamp};
 use redb::{Database, ReadableDatabase, TableDefinition};
-pub(crate) use reserve::Reserve;
+pub(crate) use reserve::{FreePages, Reserve};
 use serde::{Deserialize, Serialize};
 pub(crate) use snapshot::Snapshot;
 pub(crate) use storage::{Pace, Storage};

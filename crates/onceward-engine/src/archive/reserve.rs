@@ -1,6 +1,6 @@
 //! A file of nothing, whose blocks go to the archive when the disk is full.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use onceward_core::{Error, ErrorKind, Result};
 
@@ -10,33 +10,44 @@ use crate::telemetry;
 /// Small, so that little is on offer to other processes at a time.
 const STEP_BYTES: u64 = 256 << 10;
 
+const UNLIMITED: u64 = u64::MAX;
+
+/// The archive's free pages, by whether the file system has given them blocks.
+#[derive(Clone, Copy)]
+pub(crate) struct FreePages {
+    /// Freed by sweeps. The file system cannot see that.
+    pub(crate) reusable_bytes: u64,
+    /// Never written. redb grows its file ahead of need, and may take these first.
+    pub(crate) hole_bytes: u64,
+}
+
 pub(crate) struct Reserve {
     file: Option<NamedFile>,
     target_bytes: u64,
-    low: AtomicBool,
+    /// New claims are taken while less than this waits in the journal.
+    covered_bytes: AtomicU64,
 }
 
 impl Reserve {
     pub(crate) fn new(file: NamedFile, target_bytes: u64) -> Self {
-        Self { file: Some(file), target_bytes, low: AtomicBool::new(false) }
+        Self { file: Some(file), target_bytes, covered_bytes: UNLIMITED.into() }
     }
 
     pub(crate) fn none() -> Self {
-        Self { file: None, target_bytes: 0, low: AtomicBool::new(false) }
+        Self { file: None, target_bytes: 0, covered_bytes: UNLIMITED.into() }
     }
 
     /// Gives a step of space back to the file system, if any is left.
     pub(super) fn draw(&self) -> Result<bool> {
         let Some(file) = &self.file else { return Ok(false) };
-        self.set_low(true);
+        self.cover(0);
         let size = file.size()?;
         file.resize(size.saturating_sub(STEP_BYTES))?;
         Ok(size > 0)
     }
 
-    /// Takes back what it can. Pages that sweeps freed inside the archive are invisible to the
-    /// file system, so `reusable_bytes` of them count as reserve, less a margin for fragmentation.
-    pub(crate) fn refill(&self, reusable_bytes: u64) -> Result<()> {
+    /// Takes back what it can, and decides how far free pages make up for the rest.
+    pub(crate) fn refill(&self, free: FreePages) -> Result<()> {
         let Some(file) = &self.file else { return Ok(()) };
         let mut size = file.size()?;
         while size < self.target_bytes {
@@ -47,20 +58,29 @@ impl Reserve {
                 Err(error) => return Err(error),
             }
         }
-        self.set_low(size + reusable_bytes / 4 * 3 < self.target_bytes);
+        // A quarter of the reusable pages may be too fragmented to use.
+        self.cover(if size + free.reusable_bytes / 4 * 3 < self.target_bytes {
+            0
+        } else if size >= self.target_bytes.min(free.hole_bytes) {
+            UNLIMITED
+        } else {
+            // Each write may fall into a hole. A quarter is kept for the results of open claims.
+            size.saturating_sub(self.target_bytes / 4)
+        });
         Ok(())
     }
 
-    fn set_low(&self, low: bool) {
-        if !self.low.swap(low, Ordering::Relaxed) && low {
+    fn cover(&self, bytes: u64) {
+        if self.covered_bytes.swap(bytes, Ordering::Relaxed) > 0 && bytes == 0 {
             telemetry::disk_full();
         }
     }
 
     /// Refuses new claims while admitted ones could not count on the reserve.
-    pub(crate) fn admit(&self) -> Result<()> {
+    pub(crate) fn admit(&self, journal_bytes: impl FnOnce() -> u64) -> Result<()> {
+        let covered_bytes = self.covered_bytes.load(Ordering::Relaxed);
         match &self.file {
-            Some(file) if self.low.load(Ordering::Relaxed) => {
+            Some(file) if covered_bytes != UNLIMITED && journal_bytes() >= covered_bytes => {
                 let directory = file.path().parent().unwrap_or(file.path());
                 let message = format!(
                     "the disk of {directory:?} is full: free some space, or let records expire"

@@ -82,6 +82,10 @@ impl Storage {
         self.file.allocated()
     }
 
+    pub(crate) fn size(&self) -> Result<u64> {
+        self.file.size()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         self.failure.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
