@@ -5,9 +5,10 @@
 
 use onceward_core::{Result, Timestamp, Usage};
 
-use crate::archive::{BlockKey, Fault, FreePages, Meta, Pace, Packer, Update};
+use crate::archive::{BlockKey, Fault, FreePages, Meta, Packer, Update};
 use crate::engine::Core;
 use crate::journal::Backlog;
+use crate::pacing::Pacer;
 use crate::plan::{Plan, Shadowed};
 use crate::swap::JournalFull;
 use crate::sweep::Sweep;
@@ -53,9 +54,9 @@ impl Core {
         sweep: Sweep,
     ) -> Result<u64> {
         let (now, writes, meta) = (self.now(), backlog.changes.len(), &mut checkpointer.meta);
-        let plan = Plan::new(backlog.changes, &mut checkpointer.shadowed, now);
-        let behind = backlog.bytes > meta.ring.capacity / 10 * 3;
-        self.archive.storage().set_pace(if behind { Pace::Hurried } else { Pace::Gentle });
+        let pacer = Pacer::new(&self.journal, &backlog, meta.ring.capacity);
+        let plan = Plan::new(backlog.changes, &mut checkpointer.shadowed, now, &pacer);
+        self.archive.storage().set_pace(pacer.pace);
         (meta.cut, meta.time) = (backlog.end, now);
         let (swept, blocks) = self.archive.commit(meta, |update| {
             let swept = self.sweep_blocks(update, sweep, backlog.bytes, now)?;
@@ -64,11 +65,12 @@ impl Core {
             let records = plan
                 .kept
                 .iter()
+                .inspect(|_| pacer.step())
                 .filter_map(|(_, change)| Some((change.entry.record()?, change.hash)));
             Ok((swept, update.add_blocks(records, now)?))
         })?;
         self.journal.recycle(meta.checkpoint, backlog.end)?;
-        let swept = swept + self.hand_over(checkpointer, plan, blocks);
+        let swept = swept + self.hand_over(checkpointer, plan, blocks, &pacer);
         self.overlay.write().evict_through(backlog.ticket);
         self.refill_reserve(&checkpointer.meta)?;
         telemetry::checkpointed(writes, swept);
@@ -102,11 +104,13 @@ impl Core {
         checkpointer: &mut Checkpointer,
         plan: Plan,
         blocks: Vec<(BlockKey, usize)>,
+        pacer: &Pacer<'_>,
     ) -> u64 {
         let mut archived = plan.kept.into_iter();
         for (key, count) in blocks {
             let handle = self.catalog.write().insert(key);
             for (_, change) in archived.by_ref().take(count) {
+                pacer.step();
                 let mut shard = self.shards.lock(change.hash);
                 if key.expires_at != Timestamp::NEVER && shard.evict(&change) {
                     shard.index(change.hash, handle);

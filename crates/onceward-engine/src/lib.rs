@@ -25,6 +25,7 @@ mod journal;
 mod layout;
 mod ledger;
 mod lookup;
+mod pacing;
 mod plan;
 mod recovery;
 mod scan;

@@ -8,6 +8,7 @@ use onceward_core::{Blob, RecordId, Timestamp};
 
 use crate::archive::{BlockKey, Packer};
 use crate::change::Change;
+use crate::pacing::Pacer;
 use crate::shard::KeyHash;
 
 /// Archived records whose key is still hot: open claims, and records that changed while their
@@ -33,10 +34,16 @@ enum Place {
 
 impl Plan {
     /// One pass, newest first, which frees each outdated change while it is in the CPU's cache.
-    pub(crate) fn new(changes: Vec<Arc<Change>>, shadowed: &mut Shadowed, now: Timestamp) -> Self {
+    pub(crate) fn new(
+        changes: Vec<Arc<Change>>,
+        shadowed: &mut Shadowed,
+        now: Timestamp,
+        pacer: &Pacer<'_>,
+    ) -> Self {
         let mut plan = Self::default();
         let mut seen: HashTable<(KeyHash, Place)> = HashTable::with_capacity(changes.len());
         for change in changes.into_iter().rev() {
+            pacer.step();
             for row in &change.entry.rows {
                 plan.rows.entry(row.key.clone()).or_insert_with(|| row.value.clone());
             }

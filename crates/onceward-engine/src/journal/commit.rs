@@ -37,6 +37,7 @@ pub(crate) struct Ticket(u64);
 pub(crate) struct Backlog {
     pub(crate) changes: Vec<Arc<Change>>,
     pub(crate) bytes: u64,
+    pub(crate) groups: u64,
     pub(crate) end: Position,
     pub(crate) ticket: Ticket,
 }
@@ -327,6 +328,7 @@ impl Journal {
         Backlog {
             changes: mem::take(&mut backlog.changes),
             bytes: mem::take(&mut backlog.bytes),
+            groups: mem::take(&mut backlog.groups),
             ..*backlog
         }
     }
@@ -411,6 +413,7 @@ impl Queue {
         self.stats.writes += group.changes.len() as u64;
         self.backlog.changes.append(&mut group.changes);
         self.backlog.bytes += header.end.0 - header.start.0;
+        self.backlog.groups += 1;
         self.backlog.end = header.end;
         self.backlog.ticket = self.started;
         group.bytes.clear();

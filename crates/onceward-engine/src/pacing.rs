@@ -1,0 +1,47 @@
+//! How much a checkpoint gives way to claims.
+//!
+//! On few cores the journal's writer, woken by the disk, can wait a whole scheduler tick behind a
+//! checkpoint that never blocks, and so does every caller.
+
+use std::cell::Cell;
+
+use crate::archive::Pace;
+use crate::journal::{Backlog, Journal};
+
+/// Some tens of microseconds of work.
+const RECORDS_A_TURN: u64 = 128;
+/// Larger groups mean that callers wait for a core anyway, and would starve the checkpoint.
+const LARGEST_LIGHT_GROUP: u64 = 64;
+
+pub(crate) struct Pacer<'a> {
+    journal: &'a Journal,
+    pub(crate) pace: Pace,
+    lightly_loaded: bool,
+    /// From this lag on, giving way risks a full ring, which would stop every write.
+    urgent_lag_bytes: u64,
+    records: Cell<u64>,
+}
+
+impl<'a> Pacer<'a> {
+    pub(crate) fn new(journal: &'a Journal, backlog: &Backlog, ring_bytes: u64) -> Self {
+        let behind = backlog.bytes > ring_bytes / 10 * 3;
+        Self {
+            journal,
+            pace: if behind { Pace::Hurried } else { Pace::Gentle },
+            lightly_loaded: backlog.changes.len() as u64 <= backlog.groups * LARGEST_LIGHT_GROUP,
+            urgent_lag_bytes: ring_bytes / 10 * 6,
+            records: Cell::new(0),
+        }
+    }
+
+    /// Call it for each record handled, holding no shard's lock.
+    pub(crate) fn step(&self) {
+        self.records.set(self.records.get() + 1);
+        if self.lightly_loaded
+            && self.records.get().is_multiple_of(RECORDS_A_TURN)
+            && self.journal.stats().checkpoint_lag_bytes < self.urgent_lag_bytes
+        {
+            std::thread::yield_now();
+        }
+    }
+}
