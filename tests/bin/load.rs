@@ -4,8 +4,7 @@
 
 use std::time::Duration;
 
-use onceward::{Durability, Store};
-use onceward_testkit::{claimed, fingerprint};
+use onceward::{Durability, Fingerprint, Outcome, Store};
 
 fn main() -> onceward::Result<()> {
     let [_, directory, prefix, mode] = &std::env::args().collect::<Vec<_>>()[..] else {
@@ -24,7 +23,10 @@ fn main() -> onceward::Result<()> {
                 let mut held = Vec::new();
                 for number in 0..1_000_000 {
                     let key = format!("{prefix}-{worker}-{number}");
-                    let claim = claimed(tenant.claim(&key, fingerprint()).blocking());
+                    let outcome = tenant.claim(&key, Fingerprint::of("request")).blocking();
+                    let Ok(Outcome::Claimed(claim)) = outcome else {
+                        panic!("not new: {outcome:?}")
+                    };
                     if number % 10 == 0 {
                         held.push(claim);
                         println!("open {key}");

@@ -1,7 +1,6 @@
 //! What each fuzz target does with its input. It is here so that `cargo test` can replay seeds.
 
-#[allow(dead_code, reason = "the tool is a binary, so its decoder is compiled in")]
-#[path = "../../onceward-cli/src/line.rs"]
+#[allow(dead_code, reason = "the tool is a binary, so its decoder is linked here")]
 mod line;
 
 use std::sync::LazyLock;

@@ -1,0 +1,1 @@
+../../../onceward-cli/src/line.rs
