@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use onceward::{Fingerprint, Outcome, Record, Store};
-use onceward_benches::keys::{Mix, key};
+use onceward_benches::keys::{Keys, Mix, key};
 use onceward_benches::load::{Callers, Load, Measured, Until};
 use onceward_benches::peers::onceward::Onceward;
 
@@ -34,7 +34,7 @@ enum Args {
         #[arg(long)]
         no_expiry: bool,
     },
-    /// Open a store that `grow` has kept
+    /// Open a store that `grow` has kept, and compare its rate with that at a million keys
     Open { directory: PathBuf },
     /// Spread a million keys over this many tenants, and report memory
     Tenants { tenants: u64 },
@@ -102,6 +102,26 @@ fn open(directory: &Path) {
         .and_then(|tenant| tenant.claim(key(0), Fingerprint::of("request")).blocking());
     assert!(matches!(outcome, Ok(Outcome::Completed(_))));
     println!("serving in {:.2?}, memory {:.0} MB", began.elapsed(), megabytes("VmRSS:"));
+    beside_a_million(&Onceward::on(store));
+}
+
+/// The machine's speed drifts while a store grows, so sizes are compared in turns.
+fn beside_a_million(large: &Onceward) {
+    let add = |peer: &Onceward, count| {
+        let first = fastrand::u64(1 << 40..1 << 60);
+        let load =
+            Load::new(Callers::Tasks(1024), Mix::Fresh, 256, Until::KeysIssued(first + count));
+        Load { keys: Keys::new(Mix::Fresh, first).into(), ..load }.run(peer)
+    };
+    let small = Onceward::new(Store::builder());
+    add(&small, 500_000);
+    onceward_benches::interleave(
+        9,
+        &[
+            ("the grown store", &|| add(large, 125_000)),
+            ("about a million keys", &|| add(&small, 125_000)),
+        ],
+    );
 }
 
 fn churn(period: Duration, expires: bool) {

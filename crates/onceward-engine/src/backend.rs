@@ -63,6 +63,7 @@ impl Engine {
     ) -> Reply<T> {
         if pending.as_ref().is_ok_and(|pending| pending.wrote) {
             self.0.journal.submit(caller);
+            self.0.litter.free_one();
         }
         Box::pin(self.0.settle(pending))
     }

@@ -106,13 +106,13 @@ impl Core {
         blocks: Vec<(BlockKey, usize)>,
         pacer: &Pacer<'_>,
     ) -> u64 {
-        let mut archived = plan.kept.into_iter();
+        let mut archived = plan.kept.iter();
         for (key, count) in blocks {
             let handle = self.catalog.write().insert(key);
             for (_, change) in archived.by_ref().take(count) {
                 pacer.step();
                 let mut shard = self.shards.lock(change.hash);
-                if key.expires_at != Timestamp::NEVER && shard.evict(&change) {
+                if key.expires_at != Timestamp::NEVER && shard.evict(change) {
                     shard.index(change.hash, handle);
                 } else {
                     let entry = (change.clone(), key);
@@ -124,6 +124,15 @@ impl Core {
                 }
             }
         }
+        // In turns, as writes take them, so that the allocator can hand each straight back.
+        let mut outdated = plan.outdated.into_iter();
+        let mut spent = Vec::with_capacity(plan.kept.len() + outdated.len());
+        for (_, change) in plan.kept {
+            spent.push(change);
+            spent.extend(outdated.next_back());
+        }
+        spent.extend(outdated);
+        self.litter.replace(spent);
         let mut freed = 0;
         for change in plan.dropped {
             let mut shard = self.shards.lock(change.hash);

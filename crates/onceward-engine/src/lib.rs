@@ -24,6 +24,7 @@ mod interleavings;
 mod journal;
 mod layout;
 mod ledger;
+mod litter;
 mod lookup;
 mod pacing;
 mod plan;

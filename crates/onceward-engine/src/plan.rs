@@ -21,7 +21,9 @@ pub(crate) struct Plan {
     pub(crate) kept: Vec<(Timestamp, Arc<Change>)>,
     /// The newest change of each other key: a removal, or a record that has expired already.
     pub(crate) dropped: Vec<Arc<Change>>,
-    /// The archived records that they replace, by block.
+    /// The changes that newer ones have made pointless.
+    pub(crate) outdated: Vec<Arc<Change>>,
+    /// The archived records that all these replace, by block.
     pub(crate) superseded: BTreeMap<BlockKey, HashSet<RecordId>>,
     pub(crate) rows: BTreeMap<Blob, Option<Blob>>,
 }
@@ -33,7 +35,6 @@ enum Place {
 }
 
 impl Plan {
-    /// One pass, newest first, which frees each outdated change while it is in the CPU's cache.
     pub(crate) fn new(
         changes: Vec<Arc<Change>>,
         shadowed: &mut Shadowed,
@@ -59,6 +60,7 @@ impl Plan {
                 .find(hash.for_table(), |&(other, place)| other == hash && same_key(plan.at(place)))
                 .is_some()
             {
+                plan.outdated.push(change);
                 continue;
             }
             let place = plan.push(change, now);

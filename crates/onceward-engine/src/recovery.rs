@@ -17,6 +17,7 @@ use crate::fs::{Directory, NamedFile};
 use crate::journal::{Backlog, Image, Journal, JournalFile, Ring, Ticket};
 use crate::layout::{self, ARCHIVE, Contents, JOURNAL, RESERVE, in_directory};
 use crate::ledger::Ledger;
+use crate::litter::Litter;
 use crate::shard::{HashSeed, KeyHash, Shards};
 use crate::sweep::Sweep;
 use crate::sync::{Mutex, RwLock};
@@ -57,6 +58,7 @@ pub(crate) fn open(
         archive,
         catalog: RwLock::default(),
         ledger: Mutex::default().into(),
+        litter: Litter::default(),
         overlay: RwLock::default(),
         table_turns: Default::default(),
         checkpointer: Mutex::new(Checkpointer { meta, shadowed: HashTable::new() }),

@@ -95,6 +95,9 @@ fn maintain(core: &Core, poked: &Receiver<()>) -> Result<()> {
             core.refill_reserve(&checkpointer.meta)?;
             drop(checkpointer);
             core.end_lapsed_claims()?;
+            if last_checkpoint.elapsed() >= SWEEP_INTERVAL {
+                core.litter.replace(Vec::new());
+            }
             next_sweep =
                 Instant::now() + if more_to_sweep { Duration::ZERO } else { SWEEP_INTERVAL };
         } else {
