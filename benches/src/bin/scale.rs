@@ -34,7 +34,7 @@ enum Args {
         #[arg(long)]
         no_expiry: bool,
     },
-    /// Open a store that `grow` has kept, and compare its rate with that at a million keys
+    /// Open a store that `grow` has kept, and add keys to it in turns with a store of a million
     Open { directory: PathBuf },
     /// Spread a million keys over this many tenants, and report memory
     Tenants { tenants: u64 },

@@ -124,15 +124,7 @@ impl Core {
                 }
             }
         }
-        // In turns, as writes take them, so that the allocator can hand each straight back.
-        let mut outdated = plan.outdated.into_iter();
-        let mut spent = Vec::with_capacity(plan.kept.len() + outdated.len());
-        for (_, change) in plan.kept {
-            spent.push(change);
-            spent.extend(outdated.next_back());
-        }
-        spent.extend(outdated);
-        self.litter.replace(spent);
+        self.litter.leave(plan.kept.into_iter().map(|(_, change)| change), plan.outdated);
         let mut freed = 0;
         for change in plan.dropped {
             let mut shard = self.shards.lock(change.hash);

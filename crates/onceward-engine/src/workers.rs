@@ -96,7 +96,7 @@ fn maintain(core: &Core, poked: &Receiver<()>) -> Result<()> {
             drop(checkpointer);
             core.end_lapsed_claims()?;
             if last_checkpoint.elapsed() >= SWEEP_INTERVAL {
-                core.litter.replace(Vec::new());
+                core.litter.free_all();
             }
             next_sweep =
                 Instant::now() + if more_to_sweep { Duration::ZERO } else { SWEEP_INTERVAL };
