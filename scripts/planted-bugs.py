@@ -47,7 +47,7 @@ def simulate(arguments):
     return run, time.monotonic() - began
 
 
-shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", ".git", "fuzz"),
+shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", ".git"),
                 copy_function=shutil.copy, dirs_exist_ok=True)
 missed = 0
 for name, arguments, edits in BUGS:
