@@ -1,8 +1,9 @@
 use std::pin::Pin;
+use std::task::{Context, Poll};
 
 use crate::{
-    BackendStats, Blob, Quota, Record, RecordId, Result, Span, TableBackend, TenantName, Timestamp,
-    Usage, Version,
+    BackendStats, Blob, Quota, Record, RecordId, Result, Span, Standing, Submitted, TableBackend,
+    TenantName, Timestamp, Usage, Version, Wait,
 };
 
 /// A future that owns all it needs.
@@ -25,7 +26,12 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
     fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen>;
 
     /// Writes a key if it is as expected, and otherwise reads it.
-    fn swap(&self, swap: Swap, caller: Caller) -> Reply<Swapped>;
+    fn swap(&self, swap: Swap, caller: Caller) -> Submitted;
+
+    /// Whether the ticket of a swap that was [decided](Submitted::decided) is acknowledged.
+    fn poll_durable(&self, _wait: &mut Wait, _context: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
 
     /// Reads the next page. A record that does not change during a scan appears at least once.
     fn scan(&self, scan: Scan) -> Reply<Page>;
@@ -117,7 +123,7 @@ pub enum Expect {
 
 impl Expect {
     /// The comparison that every backend makes, on its own clock.
-    pub fn is_met(self, live: Option<&Record>, now: Timestamp) -> bool {
+    pub fn is_met(self, live: Option<Standing>, now: Timestamp) -> bool {
         match (self, live) {
             (Self::Vacant, live) => live.is_none(),
             (_, None) => false,

@@ -53,7 +53,12 @@ impl RecordId {
 
     /// What [`TenantName::prefix`] gives for its tenant.
     pub fn tenant_prefix(&self) -> &[u8] {
-        &self.0[..LENGTH_BYTES + usize::from(u16::from_be_bytes([self.0[0], self.0[1]]))]
+        Self::tenant_prefix_in(&self.0)
+    }
+
+    /// The same, for the bytes of a valid id.
+    pub fn tenant_prefix_in(id: &[u8]) -> &[u8] {
+        &id[..LENGTH_BYTES + usize::from(u16::from_be_bytes([id[0], id[1]]))]
     }
 
     /// The tenant's name.

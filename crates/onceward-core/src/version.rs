@@ -43,9 +43,10 @@ pub struct TokenMint {
 }
 
 impl TokenMint {
-    /// A mint for one opening of a store. `open_id` must be random.
-    pub fn new(open_id: u64) -> Self {
-        Self { open_id, sequence: AtomicU64::new(0) }
+    /// One of the mints of an opening of a store, each with its own `series`. `open_id` must be
+    /// random.
+    pub fn new(open_id: u64, series: u8) -> Self {
+        Self { open_id, sequence: AtomicU64::new(u64::from(series) << 56) }
     }
 
     /// A token that no mint has given before.

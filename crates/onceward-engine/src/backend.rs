@@ -1,10 +1,13 @@
 //! The engine as a [`Backend`]: which calls run on the caller's thread, and which in a lane.
 
+use std::task::{Context, Poll};
+
 use futures_channel::oneshot;
 use futures_lite::future::or;
 use onceward_core::{
     Backend, BackendStats, BoxFuture, Caller, EngineStats, Page, Record, RecordId, Reply, Result,
-    Scan, Seen, Swap, Swapped, TableBackend, TenantName, Timestamp, Uncertain, Usage, ready,
+    Scan, Seen, Submitted, Swap, Swapped, TableBackend, TenantName, Timestamp, Uncertain, Usage,
+    Wait, ready,
 };
 
 use crate::config::Durability;
@@ -63,9 +66,19 @@ impl Engine {
     ) -> Reply<T> {
         if pending.as_ref().is_ok_and(|pending| pending.wrote) {
             self.0.journal.submit(caller);
-            self.0.litter.free_one();
         }
         Box::pin(self.0.settle(pending))
+    }
+
+    fn decided(&self, pending: Result<Pending<Swapped>>, caller: Caller) -> Submitted {
+        let Pending { answer, ticket, wrote } = match pending {
+            Ok(pending) => pending,
+            Err(error) => return ready(Err(error)).into(),
+        };
+        if wrote {
+            self.0.journal.submit(caller);
+        }
+        Submitted::decided(answer, ticket)
     }
 }
 
@@ -82,8 +95,9 @@ impl Core {
     fn stats(&self) -> Result<BackendStats> {
         let (now, storage) = (self.now(), self.archive.storage());
         let oldest_in = |shard: MutexGuard<'_, Shard>| {
-            let records = shard.hot_changes().filter_map(|change| change.entry.record());
-            records.filter(|record| record.is_held(now)).filter_map(Record::claimed).min()
+            let held =
+                shard.hot.iter().filter(|hot| hot.standing.is_some_and(|it| it.is_held(now)));
+            held.filter_map(|hot| shard.hot.record(hot)?.claimed()).min()
         };
         let oldest_open_claim =
             self.shards.each().filter_map(oldest_in).min().map(|at| now.since(at).into());
@@ -127,30 +141,34 @@ impl Backend for Engine {
         self.defer(shard, hash, move |core| core.read(core.shards.lock(hash), hash, &id))
     }
 
-    fn swap(&self, swap: Swap, caller: Caller) -> Reply<Swapped> {
+    fn swap(&self, mut swap: Swap, caller: Caller) -> Submitted {
         let (core, no_rows) = (&*self.0, RowWrites::default());
         if let Err(error) = core.journal.check() {
-            return ready(Err(error));
+            return self.decided(Err(error), caller);
         }
         let hash = core.shards.hash(swap.write.id().as_bytes());
         let mut shard = core.shards.lock(hash);
         if !shard.deferred.contains(&hash) {
             if Core::is_in_memory(&shard, hash, swap.write.id()) {
-                match core.try_swap(Located { shard, hash, archived: None }, &swap, &no_rows) {
-                    Ok(Ok(pending)) => return self.answer(Ok(pending), caller),
-                    Err(error) => return ready(Err(error)),
+                match core.try_swap(Located { shard, hash, archived: None }, &mut swap, &no_rows) {
+                    Ok(Ok(pending)) => return self.decided(Ok(pending), caller),
+                    Err(error) => return self.decided(Err(error), caller),
                     Ok(Err(_journal_full)) => shard = core.shards.lock(hash),
                 }
             }
             if caller == Caller::Blocking {
                 drop(shard);
-                return self.answer(core.swap_waiting(hash, &swap, &no_rows), caller);
+                return self.decided(core.swap_waiting(hash, swap, &no_rows), caller);
             }
         }
         if let (true, Err(error)) = (swap.admits(), core.lanes.admit(hash)) {
-            return ready(Err(error));
+            return self.decided(Err(error), caller);
         }
-        self.defer(shard, hash, move |core| core.swap_waiting(hash, &swap, &no_rows))
+        self.defer(shard, hash, move |core| core.swap_waiting(hash, swap, &no_rows)).into()
+    }
+
+    fn poll_durable(&self, wait: &mut Wait, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.0.journal.poll_durable(wait, context)
     }
 
     fn scan(&self, scan: Scan) -> Reply<Page> {
@@ -164,9 +182,9 @@ impl Backend for Engine {
         let stopped = core.journal.listen_for_stop();
         let hash = core.shards.hash(held.id.as_bytes());
         let mut shard = core.shards.lock(hash);
-        let unchanged = shard.hot_mut(hash, &held.id).filter(|hot| {
+        let unchanged = shard.hot.get_mut(hash, &held.id).filter(|hot| {
             core.journal.check().is_ok()
-                && hot.change.entry.record().is_some_and(|record| record.version == held.version)
+                && hot.standing.is_some_and(|standing| standing.version == held.version)
         });
         let Some(hot) = unchanged else { return Box::pin(async {}) };
         let changed = or(hot.watchers.get_or_insert_default().listen(), stopped);

@@ -3,13 +3,17 @@
 //! The order matters: take a cut, commit, recycle the ring, and only then move each key from the
 //! hot table to the index, unless it has changed since.
 
-use onceward_core::{Result, Timestamp, Usage};
+use std::collections::BTreeMap;
 
-use crate::archive::{BlockKey, Fault, FreePages, Meta, Packer, Update};
+use hashbrown::HashTable;
+use onceward_core::{Blob, RecordId, Result, Timestamp, Usage};
+
+use crate::archive::{BlockKey, Encoded, Fault, FreePages, Meta, Packer, Update};
 use crate::engine::Core;
 use crate::journal::Backlog;
+use crate::log::id_in;
 use crate::pacing::Pacer;
-use crate::plan::{Plan, Shadowed};
+use crate::plan::{Newest, Plan, Shadow};
 use crate::swap::JournalFull;
 use crate::sweep::Sweep;
 use crate::telemetry;
@@ -17,7 +21,7 @@ use crate::telemetry;
 /// The state of whoever writes the archive. Its lock makes them take turns.
 pub(crate) struct Checkpointer {
     pub(crate) meta: Meta,
-    pub(crate) shadowed: Shadowed,
+    pub(crate) shadows: HashTable<Shadow>,
 }
 
 impl Core {
@@ -53,31 +57,33 @@ impl Core {
         backlog: Backlog,
         sweep: Sweep,
     ) -> Result<u64> {
-        let (now, writes, meta) = (self.now(), backlog.changes.len(), &mut checkpointer.meta);
+        let (now, meta) = (self.now(), &mut checkpointer.meta);
         let pacer = Pacer::new(&self.journal, &backlog, meta.ring.capacity);
-        let plan = Plan::new(backlog.changes, &mut checkpointer.shadowed, now, &pacer);
+        let logs: Vec<_> =
+            self.shards.each().filter_map(|mut shard| shard.hot.freeze(backlog.ticket)).collect();
+        let plan = Plan::new(&logs, &mut checkpointer.shadows, now, &pacer);
+        let mut rows = BTreeMap::new();
+        rows.extend(backlog.rows.iter().map(|row| (&row.key, row.value.as_deref())));
         self.archive.storage().set_pace(pacer.pace);
         (meta.cut, meta.time) = (backlog.end, now);
         let (swept, blocks) = self.archive.commit(meta, |update| {
             let swept = self.sweep_blocks(update, sweep, backlog.bytes, now)?;
             self.delete_superseded(update, &plan)?;
-            plan.rows.iter().try_for_each(|(key, value)| update.set_row(key, value.as_deref()))?;
-            let records = plan
-                .kept
-                .iter()
-                .inspect(|_| pacer.step())
-                .filter_map(|(_, change)| Some((change.entry.record()?, change.hash)));
-            Ok((swept, update.add_blocks(records, now)?))
+            rows.into_iter().try_for_each(|(key, value)| update.set_row(key, value))?;
+            Ok((swept, update.add_blocks(plan.records().inspect(|_| pacer.handled(1)), now)?))
         })?;
         self.journal.recycle(meta.checkpoint, backlog.end)?;
-        let swept = swept + self.hand_over(checkpointer, plan, blocks, &pacer);
+        let swept = swept + self.hand_over(&mut checkpointer.shadows, plan, blocks, &pacer);
+        for log in logs {
+            self.shards.lock(log.changes()[0].hash).hot.thaw(log);
+        }
         self.overlay.write().evict_through(backlog.ticket);
         self.refill_reserve(&checkpointer.meta)?;
-        telemetry::checkpointed(writes, swept);
+        telemetry::checkpointed(backlog.writes as usize, swept);
         Ok(swept)
     }
 
-    fn delete_superseded(&self, update: &mut Update<'_>, plan: &Plan) -> Result<(), Fault> {
+    fn delete_superseded(&self, update: &mut Update<'_>, plan: &Plan<'_>) -> Result<(), Fault> {
         let mut packer = Packer::default();
         for (&key, ids) in &plan.superseded {
             // A sweep may have taken the whole block.
@@ -86,8 +92,8 @@ impl Core {
             }
             let records = update.take_block(key)?;
             let records = records.map_err(|_| Fault::Check("a block is unreadable".into()))?;
-            for record in records.iter().filter(|record| !ids.contains(&record.id)) {
-                packer.push(record, self.shards.hash(record.id.as_bytes()));
+            for record in records.iter().filter(|record| !ids.contains(record.id.as_bytes())) {
+                packer.push(&Encoded::new(record, self.shards.hash(record.id.as_bytes())));
             }
             if packer.is_empty() {
                 self.catalog.write().remove(key);
@@ -101,41 +107,44 @@ impl Core {
     /// `blocks` says how many of the kept changes each took. Returns how many expired records it freed.
     fn hand_over(
         &self,
-        checkpointer: &mut Checkpointer,
-        plan: Plan,
+        shadows: &mut HashTable<Shadow>,
+        plan: Plan<'_>,
         blocks: Vec<(BlockKey, usize)>,
         pacer: &Pacer<'_>,
     ) -> u64 {
-        let mut archived = plan.kept.iter();
-        for (key, count) in blocks {
-            let handle = self.catalog.write().insert(key);
-            for (_, change) in archived.by_ref().take(count) {
-                pacer.step();
-                let mut shard = self.shards.lock(change.hash);
-                if key.expires_at != Timestamp::NEVER && shard.evict(change) {
-                    shard.index(change.hash, handle);
-                } else {
-                    let entry = (change.clone(), key);
-                    checkpointer.shadowed.insert_unique(
-                        change.hash.for_table(),
-                        entry,
-                        |(change, _)| change.hash.for_table(),
-                    );
+        let (mut homes, mut kept) = (vec![None; plan.newest.len()], plan.kept.iter());
+        for (block, count) in blocks {
+            let handle = self.catalog.write().insert(block);
+            kept.by_ref().take(count).for_each(|&(_, index)| homes[index] = Some((block, handle)));
+        }
+        let (mut homes, mut freed) = (homes.into_iter(), 0);
+        for of_shard in
+            plan.newest.chunk_by(|a, b| self.shards.share_a_shard(a.change.hash, b.change.hash))
+        {
+            let mut shard = self.shards.lock(of_shard[0].change.hash);
+            for (&Newest { change, encoded }, home) in of_shard.iter().zip(&mut homes) {
+                let (hash, stays_hot) = (
+                    change.hash,
+                    home.is_some_and(|(block, _)| block.expires_at == Timestamp::NEVER),
+                );
+                let evicted = !stays_hot && shard.hot.evict(change);
+                match (change.standing, home) {
+                    (_, Some((_, handle))) if evicted => shard.index(hash, handle),
+                    (Some(standing), Some((block, _))) => {
+                        let shadow = Shadow { hash, encoded: Blob::from(encoded), standing, block };
+                        shard.hot.retain(change, &shadow.encoded);
+                        shadows.insert_unique(hash.for_table(), shadow, |it| it.hash.for_table());
+                    }
+                    (Some(expired), None) if evicted => {
+                        let tenant = RecordId::tenant_prefix_in(id_in(encoded));
+                        self.ledger.lock().replace(tenant, expired.usage(), Usage::default());
+                        freed += 1;
+                    }
+                    _ => {}
                 }
             }
-        }
-        self.litter.leave(plan.kept.into_iter().map(|(_, change)| change), plan.outdated);
-        let mut freed = 0;
-        for change in plan.dropped {
-            let mut shard = self.shards.lock(change.hash);
-            if let (true, Some(record)) = (shard.evict(&change), change.entry.record()) {
-                self.ledger.lock().replace(
-                    record.id.tenant_prefix(),
-                    record.usage(),
-                    Usage::default(),
-                );
-                freed += 1;
-            }
+            drop(shard);
+            pacer.handled(of_shard.len());
         }
         freed
     }

@@ -11,7 +11,6 @@ use crate::fault::closed;
 use crate::fs::{Directory, Lock};
 use crate::journal::{Journal, STOPPING};
 use crate::ledger::Ledger;
-use crate::litter::Litter;
 use crate::recovery;
 use crate::shard::Shards;
 use crate::sweep::Sweep;
@@ -33,7 +32,6 @@ pub(crate) struct Core {
     pub(crate) archive: Archive,
     pub(crate) catalog: RwLock<Catalog>,
     pub(crate) ledger: CachePadded<Mutex<Ledger>>,
-    pub(crate) litter: Litter,
     pub(crate) overlay: RwLock<Overlay>,
     pub(crate) table_turns: [Mutex<()>; 32],
     pub(crate) checkpointer: Mutex<Checkpointer>,

@@ -146,8 +146,11 @@ fn request(key: &str) -> Request {
 impl World {
     fn claim(&self, key: &str, owner: u8, caller: Caller) -> Result<Option<Record>> {
         let (expect, record) = rules::claim(&request(key), Token([owner; 16]), None);
-        let swapped =
-            block_on(self.engine.swap(Swap::new(expect, Write::Put(record.clone())), caller))?;
+        let swapped = block_on(
+            self.engine
+                .swap(Swap::new(expect, Write::Put(record.clone())), caller)
+                .reply(&self.engine),
+        )?;
         assert!(self.watch.is_synced(key.as_bytes()), "an answer came before the sync");
         Ok(matches!(swapped, Swapped::Applied(_)).then_some(record))
     }
@@ -157,7 +160,7 @@ impl World {
         let version = record.version.next();
         let swap = Swap::new(Expect::Held(version), rules::act(&record, version, action));
         assert!(matches!(
-            block_on(self.engine.swap(swap, Caller::Blocking)),
+            block_on(self.engine.swap(swap, Caller::Blocking).reply(&self.engine)),
             Ok(Swapped::Applied(_))
         ));
     }

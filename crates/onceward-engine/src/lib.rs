@@ -2,9 +2,10 @@
 //!
 //! **Internal.** Anything here may change in any release: depend on `onceward` instead.
 //!
-//! A claim goes through `swap` (compare, under its `shard`'s lock) into the `journal`, which
-//! answers after one sync for a whole group. Later a `checkpoint` moves it to the `archive`, where
-//! a `lookup` finds it until a `sweep` frees it. `recovery` puts it all back after a crash.
+//! A claim goes through `swap` (compare, under its `shard`'s lock) into the shard's `log` and the
+//! `journal`, which answers after one sync for a whole group. It is `hot` until a `checkpoint` moves
+//! it to the `archive`, where a `lookup` finds it until a `sweep` frees it. `recovery` puts it all
+//! back after a crash.
 
 #[cfg(not(unix))]
 compile_error!("onceward's embedded store needs a Unix system: it locks and syncs a directory");
@@ -12,19 +13,19 @@ compile_error!("onceward's embedded store needs a Unix system: it locks and sync
 mod archive;
 mod backend;
 mod catalog;
-mod change;
 mod checkpoint;
 mod config;
 mod engine;
 mod fault;
 pub mod fs;
+mod hot;
 mod inspect;
 #[cfg(test)]
 mod interleavings;
 mod journal;
 mod layout;
 mod ledger;
-mod litter;
+mod log;
 mod lookup;
 mod pacing;
 mod plan;

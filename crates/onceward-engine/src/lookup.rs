@@ -1,12 +1,11 @@
 //! Finding a key's newest record, hot or archived.
 
-use onceward_core::{Record, RecordId, Result, Seen, Timestamp};
+use onceward_core::{Record, RecordId, Result, Seen, Standing, Ticket, Timestamp};
 
 use crate::archive::BlockKey;
 use crate::catalog::BlockHandle;
 use crate::engine::Core;
 use crate::fault::damaged;
-use crate::journal::Ticket;
 use crate::shard::{KeyHash, Shard};
 use crate::sync::MutexGuard;
 
@@ -20,28 +19,32 @@ pub(crate) struct Located<'a> {
 }
 
 impl Located<'_> {
+    /// The stored record's standing, expired or not.
+    pub(crate) fn standing(&self, id: &RecordId) -> Option<Standing> {
+        match self.shard.hot.get(self.hash, id) {
+            Some(hot) => hot.standing,
+            None => self.archived.as_ref().map(|(_, record)| record.standing()),
+        }
+    }
+
     /// The stored record, expired or not, and the ticket that an answer about it must wait for.
-    pub(crate) fn stored(&self, id: &RecordId) -> (Option<&Record>, Ticket) {
-        match self.shard.hot(self.hash, id) {
-            Some(hot) => (hot.change.entry.record(), hot.ticket),
-            None => (self.archived.as_ref().map(|(_, record)| &**record), Ticket::default()),
+    pub(crate) fn stored(&self, id: &RecordId) -> (Option<Box<Record>>, Ticket) {
+        match self.shard.hot.get(self.hash, id) {
+            Some(hot) => (self.shard.hot.record(hot).map(Box::new), hot.ticket),
+            None => (self.archived.as_ref().map(|(_, record)| record.clone()), Ticket::default()),
         }
     }
 
     pub(crate) fn seen(&self, id: &RecordId, now: Timestamp) -> (Seen, Ticket) {
         let (stored, ticket) = self.stored(id);
-        (Seen { record: live(stored, now).cloned().map(Box::new), now }, ticket)
+        (Seen { record: stored.filter(|record| now < record.expires_at()), now }, ticket)
     }
-}
-
-pub(crate) fn live(stored: Option<&Record>, now: Timestamp) -> Option<&Record> {
-    stored.filter(|record| now < record.expires_at())
 }
 
 impl Core {
     /// Whether the shard alone can tell the key's state, as it can for a new or a recent key.
     pub(crate) fn is_in_memory(shard: &Shard, hash: KeyHash, id: &RecordId) -> bool {
-        shard.hot(hash, id).is_some() || shard.candidates(hash).next().is_none()
+        shard.hot.get(hash, id).is_some() || shard.candidates(hash).next().is_none()
     }
 
     /// Finds the key, and lets go of the shard while it reads the disk.
@@ -58,7 +61,7 @@ impl Core {
             shard = self.shards.lock(hash);
             // Block keys are never reused and blocks only lose records. So if the index says the
             // same as before, what was read is current, and a failure was no race with a sweep.
-            if shard.hot(hash, id).is_none() && self.places(&shard, hash) == places {
+            if shard.hot.get(hash, id).is_none() && self.places(&shard, hash) == places {
                 return match found {
                     Ok(archived) => Ok(Located { shard, hash, archived }),
                     Err(error) => {

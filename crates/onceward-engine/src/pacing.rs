@@ -9,7 +9,7 @@ use crate::archive::Pace;
 use crate::journal::{Backlog, Journal};
 
 /// Some tens of microseconds of work.
-const RECORDS_A_TURN: u64 = 128;
+const RECORDS_A_TURN: usize = 128;
 /// Larger groups mean that callers wait for a core anyway, and would starve the checkpoint.
 const LARGEST_LIGHT_GROUP: u64 = 64;
 
@@ -19,7 +19,7 @@ pub(crate) struct Pacer<'a> {
     lightly_loaded: bool,
     /// From this lag on, giving way risks a full ring, which would stop every write.
     urgent_lag_bytes: u64,
-    records: Cell<u64>,
+    records: Cell<usize>,
 }
 
 impl<'a> Pacer<'a> {
@@ -28,17 +28,18 @@ impl<'a> Pacer<'a> {
         Self {
             journal,
             pace: if behind { Pace::Hurried } else { Pace::Gentle },
-            lightly_loaded: backlog.changes.len() as u64 <= backlog.groups * LARGEST_LIGHT_GROUP,
+            lightly_loaded: backlog.writes <= backlog.groups * LARGEST_LIGHT_GROUP,
             urgent_lag_bytes: ring_bytes / 10 * 6,
             records: Cell::new(0),
         }
     }
 
-    /// Call it for each record handled, holding no shard's lock.
-    pub(crate) fn step(&self) {
-        self.records.set(self.records.get() + 1);
+    /// Call it holding no shard's lock.
+    pub(crate) fn handled(&self, records: usize) {
+        let records = self.records.get() + records;
+        self.records.set(records % RECORDS_A_TURN);
         if self.lightly_loaded
-            && self.records.get().is_multiple_of(RECORDS_A_TURN)
+            && records >= RECORDS_A_TURN
             && self.journal.stats().checkpoint_lag_bytes < self.urgent_lag_bytes
         {
             std::thread::yield_now();

@@ -1,93 +1,84 @@
-//! What a checkpoint must write, boiled down from the journal's backlog.
+//! What a checkpoint must write, boiled down from the shards' frozen logs.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use hashbrown::HashTable;
-use onceward_core::{Blob, RecordId, Timestamp};
+use onceward_core::{Blob, Standing, Timestamp};
 
-use crate::archive::{BlockKey, Packer};
-use crate::change::Change;
+use crate::archive::{BlockKey, Encoded, Packer};
+use crate::log::{Change, Log, id_in};
 use crate::pacing::Pacer;
 use crate::shard::KeyHash;
 
-/// Archived records whose key is still hot: open claims, and records that changed while their
-/// checkpoint ran. The index does not know them, so the key's next checkpoint looks here.
-pub(crate) type Shadowed = HashTable<(Arc<Change>, BlockKey)>;
+/// An archived record whose key is still hot: an open claim, or a record that changed while its
+/// checkpoint ran. The index does not know it, so the key's next checkpoint looks here.
+pub(crate) struct Shadow {
+    pub(crate) hash: KeyHash,
+    pub(crate) encoded: Blob,
+    pub(crate) standing: Standing,
+    pub(crate) block: BlockKey,
+}
+
+/// A key's newest change up to the cut.
+pub(crate) struct Newest<'a> {
+    pub(crate) change: &'a Change,
+    pub(crate) encoded: &'a [u8],
+}
 
 #[derive(Default)]
-pub(crate) struct Plan {
-    /// The newest change of each key that has a live record, in order of expiry.
-    pub(crate) kept: Vec<(Timestamp, Arc<Change>)>,
-    /// The newest change of each other key: a removal, or a record that has expired already.
-    pub(crate) dropped: Vec<Arc<Change>>,
-    /// The changes that newer ones have made pointless.
-    pub(crate) outdated: Vec<Arc<Change>>,
-    /// The archived records that all these replace, by block.
-    pub(crate) superseded: BTreeMap<BlockKey, HashSet<RecordId>>,
-    pub(crate) rows: BTreeMap<Blob, Option<Blob>>,
+pub(crate) struct Plan<'a> {
+    /// Shard by shard.
+    pub(crate) newest: Vec<Newest<'a>>,
+    /// Which of those have a live record, in order of expiry. The others are removals, and records
+    /// that have expired already.
+    pub(crate) kept: Vec<(Timestamp, usize)>,
+    /// The ids of the archived records that all these replace, by block.
+    pub(crate) superseded: BTreeMap<BlockKey, HashSet<&'a [u8]>>,
 }
 
-#[derive(Clone, Copy)]
-enum Place {
-    Kept(u32),
-    Dropped(u32),
-}
-
-impl Plan {
+impl<'a> Plan<'a> {
     pub(crate) fn new(
-        changes: Vec<Arc<Change>>,
-        shadowed: &mut Shadowed,
+        logs: &'a [Arc<Log>],
+        shadows: &mut HashTable<Shadow>,
         now: Timestamp,
         pacer: &Pacer<'_>,
     ) -> Self {
-        let mut plan = Self::default();
-        let mut seen: HashTable<(KeyHash, Place)> = HashTable::with_capacity(changes.len());
-        for change in changes.into_iter().rev() {
-            pacer.step();
-            for row in &change.entry.rows {
-                plan.rows.entry(row.key.clone()).or_insert_with(|| row.value.clone());
+        let (mut plan, mut seen) = (Self::default(), HashTable::<Newest<'a>>::new());
+        for log in logs {
+            for change in log.changes().iter().rev() {
+                let (hash, encoded) = (change.hash, log.bytes(&change.extent));
+                let same_key =
+                    |other_hash, other| other_hash == hash && id_in(other) == id_in(encoded);
+                let shadow = shadows.find_entry(hash.for_table(), |old| {
+                    old.hash == hash && id_in(&old.encoded) == id_in(encoded)
+                });
+                let shadowed_in = shadow.ok().map(|entry| entry.remove().0.block);
+                for block in change.replaces.into_iter().chain(shadowed_in) {
+                    plan.superseded.entry(block).or_default().insert(id_in(encoded));
+                }
+                let is_newer = |newer: &Newest<'a>| same_key(newer.change.hash, newer.encoded);
+                seen.entry(hash.for_table(), is_newer, |newer| newer.change.hash.for_table())
+                    .or_insert(Newest { change, encoded });
             }
-            let (Some(id), hash) = (change.entry.id(), change.hash) else { continue };
-            let same_key = |other: &Change| other.hash == hash && other.entry.id() == Some(id);
-            let shadow = shadowed.find_entry(hash.for_table(), |(old, _)| same_key(old));
-            for block in
-                change.replaces.into_iter().chain(shadow.ok().map(|entry| entry.remove().0.1))
-            {
-                plan.superseded.entry(block).or_default().insert(id.clone());
+            for newest in seen.drain() {
+                match newest.change.standing.map(Packer::expiry) {
+                    Some(expiry) if now < expiry => plan.kept.push((expiry, plan.newest.len())),
+                    _ => {}
+                }
+                plan.newest.push(newest);
             }
-            if seen
-                .find(hash.for_table(), |&(other, place)| other == hash && same_key(plan.at(place)))
-                .is_some()
-            {
-                plan.outdated.push(change);
-                continue;
-            }
-            let place = plan.push(change, now);
-            seen.insert_unique(hash.for_table(), (hash, place), |(hash, _)| hash.for_table());
+            pacer.handled(log.changes().len());
         }
-        plan.kept.reverse();
-        plan.kept.sort_by_key(|&(expiry, _)| expiry);
+        plan.kept.sort_unstable();
         plan
     }
 
-    fn push(&mut self, change: Arc<Change>, now: Timestamp) -> Place {
-        match change.entry.record().map(Packer::expiry) {
-            Some(expiry) if now < expiry => {
-                self.kept.push((expiry, change));
-                Place::Kept(self.kept.len() as u32 - 1)
-            }
-            _ => {
-                self.dropped.push(change);
-                Place::Dropped(self.dropped.len() as u32 - 1)
-            }
-        }
-    }
-
-    fn at(&self, place: Place) -> &Change {
-        match place {
-            Place::Kept(index) => &self.kept[index as usize].1,
-            Place::Dropped(index) => &self.dropped[index as usize],
-        }
+    /// The live records, in order of expiry.
+    pub(crate) fn records(&self) -> impl Iterator<Item = Encoded<'a>> {
+        self.kept.iter().filter_map(|&(_, index)| {
+            let Newest { change, encoded } = self.newest[index];
+            Some(Encoded { bytes: encoded.into(), hash: change.hash, standing: change.standing? })
+        })
     }
 }

@@ -4,20 +4,18 @@ use std::ops::ControlFlow;
 
 use crossbeam_channel::Sender;
 use hashbrown::HashTable;
-use onceward_core::{Record, RecordId, Result, Timestamp, Usage, rules};
+use onceward_core::{Record, RecordId, Result, Ticket, Timestamp, Usage, Write, rules};
 
 use crate::archive::{Archive, Meta, Reserve, Storage};
 use crate::catalog::Catalog;
-use crate::change::{Change, Entry, Subject};
 use crate::checkpoint::Checkpointer;
 use crate::config::{Config, Opening};
 use crate::engine::{Core, StoreClock};
 use crate::fault::damaged;
 use crate::fs::{Directory, NamedFile};
-use crate::journal::{Backlog, Image, Journal, JournalFile, Ring, Ticket};
+use crate::journal::{Backlog, Entry, Image, Journal, JournalFile, Ring, Subject};
 use crate::layout::{self, ARCHIVE, Contents, JOURNAL, RESERVE, in_directory};
 use crate::ledger::Ledger;
-use crate::litter::Litter;
 use crate::shard::{HashSeed, KeyHash, Shards};
 use crate::sweep::Sweep;
 use crate::sync::{Mutex, RwLock};
@@ -58,10 +56,9 @@ pub(crate) fn open(
         archive,
         catalog: RwLock::default(),
         ledger: Mutex::default().into(),
-        litter: Litter::default(),
         overlay: RwLock::default(),
         table_turns: Default::default(),
-        checkpointer: Mutex::new(Checkpointer { meta, shadowed: HashTable::new() }),
+        checkpointer: Mutex::new(Checkpointer { meta, shadows: HashTable::new() }),
         clock: StoreClock::new(config.clock.clone(), last_time),
         lanes: Lanes::new(config.threads),
         directory_lock: Some(lock).into(),
@@ -136,23 +133,20 @@ impl Core {
             claims.extend(
                 entry.record().filter(|record| record.is_open()).map(|record| record.id.clone()),
             );
-            match entry.id().cloned() {
-                Some(id) => self.reapply(&id, &mut backlog, |_| Some(entry))?,
-                None => backlog
-                    .changes
-                    .push(Change { entry, hash: KeyHash::default(), replaces: None }.into()),
-            }
+            backlog.rows.extend(entry.rows);
+            let write = match entry.subject {
+                Some(Subject::Put(record)) => Write::Restore(record),
+                Some(Subject::Remove(id)) => Write::Remove(id),
+                None => continue,
+            };
+            self.reapply(&write.id().clone(), |_| Some(write))?;
         }
+        let mut abandoned = 0;
         for id in claims {
-            self.reapply(&id, &mut backlog, |stored| {
-                Some(Entry {
-                    at: now,
-                    subject: Some(Subject::Put(rules::lapse(stored?, now)?)),
-                    rows: Vec::new(),
-                })
-            })?;
+            let lapse = |stored: Option<&Record>| rules::lapse(stored?, now).map(Write::Restore);
+            abandoned += usize::from(self.reapply(&id, lapse)?);
         }
-        let abandoned = backlog.changes.len() - replayed;
+        backlog.writes = (replayed + abandoned) as u64;
         let mut checkpointer = self.checkpointer.lock();
         self.archive_backlog(&mut checkpointer, backlog, Sweep::Skip)?;
         // A second commit puts every earlier copy of the journal two checkpoints behind, where it
@@ -163,21 +157,21 @@ impl Core {
         Ok(())
     }
 
+    /// Returns whether `write` had anything to write.
     fn reapply(
         &self,
         id: &RecordId,
-        backlog: &mut Backlog,
-        entry: impl FnOnce(Option<&Record>) -> Option<Entry>,
-    ) -> Result<()> {
+        write: impl FnOnce(Option<&Record>) -> Option<Write>,
+    ) -> Result<bool> {
         let hash = self.shards.hash(id.as_bytes());
-        let located = self.locate(self.shards.lock(hash), hash, id)?;
+        let mut located = self.locate(self.shards.lock(hash), hash, id)?;
         let (stored, _) = located.stored(id);
-        let Some(entry) = entry(stored) else { return Ok(()) };
+        let Some(write) = write(stored.as_deref()) else { return Ok(false) };
         let usage = |record: Option<&Record>| record.map(Record::usage).unwrap_or_default();
-        self.ledger.lock().replace(id.tenant_prefix(), usage(stored), usage(entry.record()));
-        let change = located.change(entry);
-        backlog.changes.push(change.clone());
-        located.install(change, Ticket::default());
-        Ok(())
+        let (old, new) = (usage(stored.as_deref()), usage(write.record()));
+        self.ledger.lock().replace(id.tenant_prefix(), old, new);
+        let extent = located.shard.hot.log().draft(&write);
+        located.install(&write, extent, Ticket::default());
+        Ok(true)
     }
 }

@@ -2,19 +2,14 @@
 //!
 //! A key is in at most one of the two. Whatever makes it hot takes it out of the index.
 
-use std::sync::Arc;
-
 use crossbeam_utils::CachePadded;
-use event_listener::Event;
 use hashbrown::HashTable;
-use onceward_core::RecordId;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
 use crate::catalog::BlockHandle;
-use crate::change::Change;
 use crate::config::Config;
-use crate::journal::Ticket;
+use crate::hot::HotKeys;
 use crate::sync::{Mutex, MutexGuard};
 
 /// The secret key of the hash, so that clients cannot choose keys that collide.
@@ -85,6 +80,10 @@ impl Shards {
         self.shards[hash.pick(self.shards.len())].lock()
     }
 
+    pub(crate) fn share_a_shard(&self, a: KeyHash, b: KeyHash) -> bool {
+        a.pick(self.shards.len()) == b.pick(self.shards.len())
+    }
+
     pub(crate) fn loader(&mut self) -> IndexLoader<'_> {
         IndexLoader(self.shards.iter_mut().map(|shard| (shard.get_mut(), Vec::new())).collect())
     }
@@ -95,7 +94,7 @@ impl Shards {
 
     /// Whether the index would take one for the other.
     pub(crate) fn collide(&self, a: KeyHash, b: KeyHash) -> bool {
-        a.tag() == b.tag() && a.pick(self.shards.len()) == b.pick(self.shards.len())
+        a.tag() == b.tag() && self.share_a_shard(a, b)
     }
 }
 
@@ -124,22 +123,6 @@ impl Drop for IndexLoader<'_> {
     }
 }
 
-/// A key's newest change, until it is archived. An open claim stays for as long as it is open.
-pub(crate) struct Hot {
-    /// Repeats the change's, to spare the table a cache miss.
-    hash: KeyHash,
-    pub(crate) change: Arc<Change>,
-    pub(crate) ticket: Ticket,
-    /// Duplicates that wait for this record to change.
-    pub(crate) watchers: Option<Event>,
-}
-
-impl Hot {
-    fn is(&self, hash: KeyHash, id: Option<&RecordId>) -> bool {
-        self.hash == hash && self.change.entry.id() == id
-    }
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct IndexEntry {
     tag: u32,
@@ -150,45 +133,13 @@ const _: () = assert!(size_of::<IndexEntry>() == 8);
 
 #[derive(Default)]
 pub(crate) struct Shard {
-    hot: HashTable<Hot>,
+    pub(crate) hot: HotKeys,
     index: HashTable<IndexEntry>,
     /// Keys with a call waiting in a lane. Their later calls must queue behind it.
     pub(crate) deferred: Vec<KeyHash>,
 }
 
 impl Shard {
-    pub(crate) fn hot(&self, hash: KeyHash, id: &RecordId) -> Option<&Hot> {
-        self.hot.find(hash.for_table(), |hot| hot.is(hash, Some(id)))
-    }
-
-    pub(crate) fn hot_mut(&mut self, hash: KeyHash, id: &RecordId) -> Option<&mut Hot> {
-        self.hot.find_mut(hash.for_table(), |hot| hot.is(hash, Some(id)))
-    }
-
-    pub(crate) fn hot_changes(&self) -> impl Iterator<Item = &Change> {
-        self.hot.iter().map(|hot| &*hot.change)
-    }
-
-    /// Makes `change` its key's newest, and returns the one before.
-    pub(crate) fn put_hot(&mut self, change: Arc<Change>, ticket: Ticket) -> Option<Hot> {
-        let hash = change.hash.for_table();
-        let new = Hot { hash: change.hash, change, ticket, watchers: None };
-        match self.hot.find_mut(hash, |hot| hot.is(new.hash, new.change.entry.id())) {
-            Some(hot) => Some(std::mem::replace(hot, new)),
-            None => {
-                self.hot.insert_unique(hash, new, |hot| hot.hash.for_table());
-                None
-            }
-        }
-    }
-
-    /// Drops `change` from the hot table, unless a newer one has taken its place.
-    pub(crate) fn evict(&mut self, change: &Arc<Change>) -> bool {
-        let found =
-            self.hot.find_entry(change.hash.for_table(), |hot| Arc::ptr_eq(&hot.change, change));
-        found.map(|entry| entry.remove()).is_ok()
-    }
-
     /// The blocks that may hold a key with this hash.
     pub(crate) fn candidates(&self, hash: KeyHash) -> impl Iterator<Item = BlockHandle> {
         let entries = self.index.iter_hash(hash.for_table());

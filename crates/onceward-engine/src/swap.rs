@@ -1,14 +1,17 @@
 //! The hot path: lock the shard, compare, append to the open group, unlock.
 
-use std::sync::Arc;
+use std::future::poll_fn;
 
-use onceward_core::{Expect, Record, Result, Swap, Swapped, Uncertain, Usage, Write};
+use onceward_core::{
+    Expect, Record, Result, Standing, Swap, Swapped, Ticket, Uncertain, Usage, Wait, Write,
+};
 
-use crate::change::{Change, Entry, RowWrite, Subject};
 use crate::engine::Core;
-use crate::journal::Ticket;
-use crate::lookup::{Located, live};
-use crate::shard::{Hot, KeyHash};
+use crate::hot::Hot;
+use crate::journal::{NewEntry, RowWrite, SubjectKind};
+use crate::log::{Change, Extent};
+use crate::lookup::Located;
+use crate::shard::KeyHash;
 
 /// An answer that must not be given before its ticket is durable.
 pub(crate) struct Pending<T> {
@@ -43,72 +46,83 @@ impl Core {
     /// Applies the swap if its condition holds. It never waits for the disk.
     pub(crate) fn try_swap(
         &self,
-        located: Located<'_>,
-        swap: &Swap,
+        mut located: Located<'_>,
+        swap: &mut Swap,
         rows: &RowWrites,
     ) -> Result<Result<Pending<Swapped>, JournalFull>> {
-        let (id, now) = (swap.write.id(), self.now());
-        let (stored, _) = located.stored(id);
+        let (stored, now) = (located.standing(swap.write.id()), self.now());
         // A restore may also end a claim that stayed hot until past its expiry.
         let restores =
             matches!((&swap.write, swap.expect), (Write::Restore(_), Expect::Version(_)));
-        if !swap.expect.is_met(if restores { stored } else { live(stored, now) }, now) {
-            return Ok(Ok(Pending::read(located.seen(id, now)).map(Swapped::Refused)));
+        if !swap.expect.is_met(stored.filter(|stored| restores || now < stored.expires_at), now) {
+            return Ok(Ok(Pending::read(located.seen(swap.write.id(), now)).map(Swapped::Refused)));
+        }
+        if let Write::Put(record) = &mut swap.write {
+            record.written_at = now;
         }
         let (mut old, mut new) = (rows.old, rows.new);
-        old += stored.map(Record::usage).unwrap_or_default();
+        old += stored.map(Standing::usage).unwrap_or_default();
         new += swap.write.record().map(Record::usage).unwrap_or_default();
-        let subject = match &swap.write {
-            Write::Put(record) => Subject::Put(Record { written_at: now, ..record.clone() }),
-            Write::Restore(record) => Subject::Put(record.clone()),
-            Write::Remove(id) => Subject::Remove(id.clone()),
+        let log = located.shard.hot.log();
+        let extent = log.draft(&swap.write);
+        let kind = swap.write.record().map_or(SubjectKind::Remove, |_| SubjectKind::Put);
+        let entry =
+            NewEntry { at: now, kind: Some(kind), subject: log.bytes(&extent), rows: &rows.writes };
+        let ticket = match self.book(swap, &entry, old, new) {
+            Ok(Some(ticket)) => ticket,
+            refused => {
+                let full = JournalFull(entry.bytes_bound());
+                log.discard_draft();
+                return refused.map(|_| Err(full));
+            }
         };
-        let change =
-            located.change(Entry { at: now, subject: Some(subject), rows: rows.writes.clone() });
+        if let Some(Hot { watchers: Some(watchers), .. }) =
+            located.install(&swap.write, extent, ticket)
+        {
+            watchers.notify(usize::MAX);
+        }
+        Ok(Ok(Pending { answer: Swapped::Applied(now), ticket, wrote: true }))
+    }
 
-        let mut ledger = self.ledger.lock();
+    /// Checks the quotas, appends and counts, all in one step.
+    fn book(
+        &self,
+        swap: &Swap,
+        entry: &NewEntry<'_>,
+        old: Usage,
+        new: Usage,
+    ) -> Result<Option<Ticket>> {
+        let (id, mut ledger) = (swap.write.id(), self.ledger.lock());
         if swap.admits() {
             self.check_space()?;
             ledger.admit(id, swap.binding(swap.quota), swap.binding(self.config.cap), old)?;
         }
-        let Some(ticket) = self.append(&change)? else {
-            return Ok(Err(JournalFull(change.entry.bytes_bound())));
-        };
-        ledger.replace(id.tenant_prefix(), old, new);
-        drop(ledger);
-
-        if let Some(Hot { watchers: Some(watchers), .. }) = located.install(change, ticket) {
-            watchers.notify(usize::MAX);
-        }
-        Ok(Ok(Pending { answer: Swapped::Applied(now), ticket, wrote: true }))
+        Ok(self.append(entry)?.inspect(|_| ledger.replace(id.tenant_prefix(), old, new)))
     }
 
     /// Swaps on a thread that may read the archive and wait for a checkpoint.
     pub(crate) fn swap_waiting(
         &self,
         hash: KeyHash,
-        swap: &Swap,
+        mut swap: Swap,
         rows: &RowWrites,
     ) -> Result<Pending<Swapped>> {
         loop {
             let located = self.locate(self.shards.lock(hash), hash, swap.write.id())?;
-            match self.try_swap(located, swap, rows)? {
+            match self.try_swap(located, &mut swap, rows)? {
                 Ok(pending) => return Ok(pending),
                 Err(full) => self.make_room(full)?,
             }
         }
     }
 
-    /// Appends, and shows the change's rows to readers in the same step.
-    pub(crate) fn append(&self, change: &Arc<Change>) -> Result<Option<Ticket>> {
-        if change.entry.rows.is_empty() {
-            return self.journal.append(change);
+    /// Appends, and shows the entry's rows to readers in the same step.
+    pub(crate) fn append(&self, entry: &NewEntry<'_>) -> Result<Option<Ticket>> {
+        if entry.rows.is_empty() {
+            return self.journal.append(entry);
         }
         let mut overlay = self.overlay.write();
-        Ok(self
-            .journal
-            .append(change)?
-            .inspect(|&ticket| overlay.apply(&change.entry.rows, ticket)))
+        Ok(self.journal.append(entry)?.inspect(|&ticket| overlay.apply(entry.rows, ticket)))
     }
 
     /// Resolves to the answer once it may be given.
@@ -116,26 +130,24 @@ impl Core {
         &self,
         pending: Result<Pending<T>>,
     ) -> impl Future<Output = Result<T>> + use<T> {
-        let waiting = pending.map(|pending| (self.journal.durable(pending.ticket), pending));
+        let journal = self.journal.clone();
         async move {
-            let (durable, pending) = waiting?;
-            durable.await.map_err(|error| if pending.wrote { error.uncertain() } else { error })?;
-            Ok(pending.answer)
+            let Pending { answer, ticket, wrote } = pending?;
+            let mut wait = Wait::from(ticket);
+            let durable = poll_fn(|context| journal.poll_durable(&mut wait, context)).await;
+            durable.map(|()| answer).map_err(|error| if wrote { error.uncertain() } else { error })
         }
     }
 }
 
 impl Located<'_> {
-    pub(crate) fn change(&self, entry: Entry) -> Arc<Change> {
-        let replaces = self.archived.as_ref().map(|((_, key), _)| *key);
-        Arc::new(Change { entry, hash: self.hash, replaces })
-    }
-
-    /// Makes the change the key's newest, unlocks, and returns the hot one before it.
-    pub(crate) fn install(mut self, change: Arc<Change>, ticket: Ticket) -> Option<Hot> {
-        if let Some(((handle, _), _)) = self.archived {
-            self.shard.unindex(self.hash, handle);
-        }
-        self.shard.put_hot(change, ticket)
+    /// Makes the drafted write the key's newest, unlocks, and returns the hot one before it.
+    pub(crate) fn install(mut self, write: &Write, extent: Extent, ticket: Ticket) -> Option<Hot> {
+        let (hash, standing) = (self.hash, write.record().map(Record::standing));
+        let replaces = self.archived.map(|((handle, block), _)| {
+            self.shard.unindex(hash, handle);
+            block
+        });
+        self.shard.hot.put(write.id(), Change { hash, ticket, extent, standing, replaces })
     }
 }

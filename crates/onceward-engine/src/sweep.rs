@@ -1,10 +1,11 @@
 //! Freeing expired records. Reads never depend on it: they check expiry themselves.
 
-use onceward_core::{Caller, Expect, Record, Result, Swap, Timestamp, Usage, Write, rules};
+use onceward_core::{Caller, Expect, Record, Result, Stage, Swap, Timestamp, Usage, Write, rules};
 
 use crate::archive::{Fault, Summary, Update};
 use crate::catalog::BlockHandle;
 use crate::engine::Core;
+use crate::hot;
 use crate::shard::KeyHash;
 use crate::swap::RowWrites;
 use crate::telemetry;
@@ -83,7 +84,7 @@ impl Core {
             let mut shard = self.shards.lock(colliding[0].0);
             for &(hash, record) in colliding {
                 // A hot successor has already taken it out of the index and the ledger.
-                if shard.hot(hash, &record.id).is_none() {
+                if shard.hot.get(hash, &record.id).is_none() {
                     shard.unindex(hash, block);
                     self.ledger.lock().replace(
                         record.id.tenant_prefix(),
@@ -111,15 +112,15 @@ impl Core {
     /// Rewrites archived claims whose lease is over as abandoned, so that they can expire.
     pub(crate) fn end_lapsed_claims(&self) -> Result<()> {
         let now = self.now();
-        let lapsed: Vec<_> = (self.checkpointer.lock().shadowed.iter())
-            .filter_map(|(change, _)| {
-                let record = change.entry.record().filter(|record| !record.is_held(now))?;
-                let write = Write::Restore(rules::lapse(record, now)?);
-                Some((change.hash, Swap::new(Expect::Version(record.version), write)))
+        let lapsed: Vec<_> = (self.checkpointer.lock().shadows.iter())
+            .filter(|shadow| shadow.standing.stage == Stage::Open && !shadow.standing.is_held(now))
+            .filter_map(|shadow| {
+                let write = Write::Restore(rules::lapse(&hot::decode(&shadow.encoded), now)?);
+                Some((shadow.hash, Swap::new(Expect::Version(shadow.standing.version), write)))
             })
             .collect();
         for (hash, swap) in lapsed {
-            self.swap_waiting(hash, &swap, &RowWrites::default())?;
+            self.swap_waiting(hash, swap, &RowWrites::default())?;
             self.journal.submit(Caller::Async);
         }
         Ok(())

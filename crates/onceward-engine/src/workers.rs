@@ -95,9 +95,6 @@ fn maintain(core: &Core, poked: &Receiver<()>) -> Result<()> {
             core.refill_reserve(&checkpointer.meta)?;
             drop(checkpointer);
             core.end_lapsed_claims()?;
-            if last_checkpoint.elapsed() >= SWEEP_INTERVAL {
-                core.litter.free_all();
-            }
             next_sweep =
                 Instant::now() + if more_to_sweep { Duration::ZERO } else { SWEEP_INTERVAL };
         } else {

@@ -6,8 +6,8 @@ use futures_timer::Delay;
 use onceward::{Op, Store, internal};
 use onceward_core::{
     Backend, BackendStats, BoxFuture, Caller, Error, ErrorKind, Expect, Page, Quota, Record,
-    RecordId, Reply, Result, Scan, Seen, Span, Swap, Swapped, TenantName, Timestamp, Usage, Write,
-    ready,
+    RecordId, Reply, Result, Scan, Seen, Span, Submitted, Swap, Swapped, TenantName, Timestamp,
+    Usage, Write, ready,
 };
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -202,7 +202,8 @@ impl<S: Server> Shared<S> {
             // Replays go on.
             let seen =
                 Box::pin(tries.run(&self.server, || self.server.load(swap.write.id()))).await?;
-            let is_new_work = swap.expect.is_met(seen.record.as_deref(), seen.now);
+            let is_new_work =
+                swap.expect.is_met(seen.record.as_deref().map(Record::standing), seen.now);
             return if is_new_work { Err(at_quota) } else { Ok(Swapped::Refused(seen)) };
         }
         let swapped = tries.run(&self.server, || self.server.swap(swap)).await;
@@ -232,12 +233,13 @@ impl<S: Server> Backend for Remote<S> {
         })
     }
 
-    fn swap(&self, swap: Swap, _: Caller) -> Reply<Swapped> {
+    fn swap(&self, swap: Swap, _: Caller) -> Submitted {
         let (turn, tries) = (self.0.order.write(&swap), Tries::starting_now(self.0.timeout));
         self.call(|shared| async move {
             turn.wait().await;
             shared.swap(&swap, tries).await
         })
+        .into()
     }
 
     fn scan(&self, scan: Scan) -> Reply<Page> {

@@ -171,7 +171,7 @@ impl Builder {
     pub fn open(self, directory: impl AsRef<Path>) -> Result<Store> {
         let store = self.open_in(&OsDirectory::new(directory.as_ref()), |_| {})?;
         if self.admin_socket {
-            let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0))?;
+            let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0.shared))?;
             *store.0.admin_socket.lock() = Some(listener);
         }
         Ok(store)

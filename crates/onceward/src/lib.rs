@@ -52,6 +52,7 @@ mod run;
 mod shutdown;
 mod stats;
 mod store;
+mod striped;
 mod tables;
 mod telemetry;
 mod tenant;

@@ -1,5 +1,5 @@
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 use std::time::Duration;
 
 use event_listener::Event;
@@ -7,6 +7,7 @@ use futures_lite::future::or;
 use futures_timer::Delay;
 use onceward_core::{Error, ErrorKind, Result, Span};
 
+use crate::striped::Striped;
 use crate::{Op, Store};
 
 /// A graceful close that has not started. See [`Store::close`].
@@ -42,7 +43,7 @@ impl CloseOp {
             claims.closing.store(true, SeqCst);
             let timed_out = async {
                 delay(self.timeout).await;
-                claims.count.load(SeqCst)
+                claims.count()
             };
             let left = or(claims.none_left(), timed_out).await;
             drop(self.store.0.admin_socket.lock().take());
@@ -76,9 +77,10 @@ pub(crate) fn delay(duration: Duration) -> Delay {
 /// Counts the claims that a graceful close waits for.
 #[derive(Default)]
 pub(crate) struct OpenClaims {
-    count: AtomicU64,
+    /// A claim may end on another thread than it began on, so only the sum means anything.
+    counts: Striped<AtomicI64>,
     closing: AtomicBool,
-    none_left: Event,
+    one_ended: Event,
 }
 
 impl OpenClaims {
@@ -89,38 +91,34 @@ impl OpenClaims {
         Ok(())
     }
 
+    /// Counts a claim that is being made. Call [`leave`](Self::leave) when it is over.
+    pub(crate) fn enter(&self) -> Result<()> {
+        // Before counting too, so that refused callers cannot keep a close waiting.
+        self.check()?;
+        self.counts.local().fetch_add(1, SeqCst);
+        self.check().inspect_err(|_| self.leave())
+    }
+
+    pub(crate) fn leave(&self) {
+        self.counts.local().fetch_sub(1, SeqCst);
+        if self.closing.load(SeqCst) {
+            self.one_ended.notify(usize::MAX);
+        }
+    }
+
+    /// Never too low once the store is closing: from then on no stripe gains a lasting count.
+    fn count(&self) -> i64 {
+        self.counts.iter().map(|count| count.load(SeqCst)).sum()
+    }
+
     /// Resolves to zero, the number that is left.
-    async fn none_left(&self) -> u64 {
+    async fn none_left(&self) -> i64 {
         loop {
-            let woken = self.none_left.listen();
-            if self.count.load(SeqCst) == 0 {
+            let woken = self.one_ended.listen();
+            if self.count() == 0 {
                 return 0;
             }
             woken.await;
-        }
-    }
-}
-
-/// One claim that is being made or held.
-pub(crate) struct Admission(pub(crate) Store);
-
-impl Admission {
-    pub(crate) fn new(store: Store) -> Result<Self> {
-        let claims = &store.0.open_claims;
-        // Before counting too, so that refused callers cannot keep a close waiting.
-        claims.check()?;
-        claims.count.fetch_add(1, SeqCst);
-        let admission = Self(store);
-        admission.0.0.open_claims.check()?;
-        Ok(admission)
-    }
-}
-
-impl Drop for Admission {
-    fn drop(&mut self) {
-        let claims = &self.0.0.open_claims;
-        if claims.count.fetch_sub(1, SeqCst) == 1 && claims.closing.load(SeqCst) {
-            claims.none_left.notify(usize::MAX);
         }
     }
 }

@@ -3,6 +3,8 @@ use std::time::Duration;
 
 use onceward_core::BackendStats;
 
+use crate::striped::Striped;
+
 /// What a tenant or a store counts against its [`Quota`](crate::Quota).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -121,7 +123,7 @@ pub(crate) enum Counted {
 const COUNTERS: usize = Counted::ResultNotStored as usize + 1;
 
 #[derive(Default)]
-pub(crate) struct Counters([AtomicU64; COUNTERS]);
+pub(crate) struct Counters(Striped<[AtomicU64; COUNTERS]>);
 
 /// The counters at one moment.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
@@ -129,10 +131,10 @@ pub struct Counts([u64; COUNTERS]);
 
 impl Counters {
     pub(crate) fn add(&self, event: Counted) {
-        self.0[event as usize].fetch_add(1, Relaxed);
+        self.0.local()[event as usize].fetch_add(1, Relaxed);
     }
 
     pub(crate) fn read(&self) -> Counts {
-        Counts(self.0.each_ref().map(|counter| counter.load(Relaxed)))
+        Counts(std::array::from_fn(|event| self.0.iter().map(|all| all[event].load(Relaxed)).sum()))
     }
 }

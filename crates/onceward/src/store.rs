@@ -1,11 +1,15 @@
 use std::collections::HashMap;
 use std::fmt;
+use std::future::poll_fn;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll};
 
 use onceward_core::{
-    Backend, Caller, Error, ErrorKind, Result, Span, Swap, Swapped, TenantName, TokenMint,
-    random_u64,
+    Backend, Caller, Error, ErrorKind, Result, Span, Submitted, Swap, Swapped, TenantName, Token,
+    TokenMint, Version, random_u64,
 };
 use onceward_engine::Engine;
 use onceward_engine::fs::OsDirectory;
@@ -16,6 +20,7 @@ use crate::limits::Limits;
 use crate::policy::{Policy, Terms};
 use crate::shutdown::{CloseOp, OpenClaims};
 use crate::stats::{Counters, Stats};
+use crate::striped::Striped;
 use crate::{Builder, Op, Tenant, admin, telemetry};
 
 /// A store of idempotency records. Clones share it.
@@ -23,7 +28,23 @@ use crate::{Builder, Op, Tenant, admin, telemetry};
 /// When the last handle and the last claim are dropped, it closes and unlocks its directory. That
 /// one drop waits for the disk; use [`close`](Self::close) to keep the wait off an executor.
 #[derive(Clone)]
-pub struct Store(pub(crate) Arc<Shared>);
+pub struct Store(pub(crate) Arc<Handle>);
+
+/// Aligned, so that its count of references has a cache line to itself.
+#[repr(align(128))]
+pub(crate) struct Handle {
+    pub(crate) shared: Arc<Shared>,
+    /// Claims hold one of these, or every caller would write to one count.
+    for_claims: Option<Striped<Store>>,
+}
+
+impl Deref for Handle {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.shared
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -39,7 +60,9 @@ pub(crate) struct Shared {
     engine: Option<Arc<Engine>>,
     pub(crate) settings: Settings,
     overrides: RwLock<HashMap<TenantName, Terms>>,
-    pub(crate) tokens: TokenMint,
+    /// Spares most stores the lock.
+    ever_overridden: AtomicBool,
+    tokens: Striped<TokenMint>,
     pub(crate) open_claims: OpenClaims,
     pub(crate) keep_alive: Option<KeepAlive>,
     pub(crate) counters: Counters,
@@ -67,17 +90,30 @@ impl Store {
         settings: Settings,
     ) -> Result<Self> {
         let keep_alive = backend.liveness_lease().map(KeepAlive::start).transpose()?;
-        Ok(Self(Arc::new(Shared {
+        let open_id = random_u64()?;
+        let shared = Arc::new(Shared {
             admin_socket: Mutex::default(),
             backend,
             engine,
             settings,
             overrides: RwLock::default(),
-            tokens: TokenMint::new(random_u64()?),
+            ever_overridden: false.into(),
+            tokens: Striped::new(|stripe| TokenMint::new(open_id, stripe)),
             open_claims: OpenClaims::default(),
             keep_alive,
             counters: Counters::default(),
-        })))
+        });
+        let for_claims = Some(Striped::new(|_| Self::on(shared.clone())));
+        Ok(Self(Arc::new(Handle { shared, for_claims })))
+    }
+
+    pub(crate) fn on(shared: Arc<Shared>) -> Self {
+        Self(Arc::new(Handle { shared, for_claims: None }))
+    }
+
+    /// A clone that is cheap even while other threads make theirs.
+    pub(crate) fn for_claim(&self) -> Self {
+        self.0.for_claims.as_ref().map_or(self, Striped::local).clone()
     }
 
     /// A tenant's view of the store. Tenants need no creating, and this does no I/O.
@@ -110,6 +146,7 @@ impl Store {
             overrides.remove(&name);
         } else {
             overrides.insert(name, terms);
+            self.0.ever_overridden.store(true, Ordering::Release);
         }
         Ok(())
     }
@@ -180,7 +217,12 @@ impl Store {
 
 impl Shared {
     pub(crate) fn terms(&self, tenant: &TenantName) -> Terms {
-        self.overrides.read().get(tenant).copied().unwrap_or(self.settings.terms)
+        let overrides = self.ever_overridden.load(Ordering::Acquire).then(|| self.overrides.read());
+        overrides.and_then(|all| all.get(tenant).copied()).unwrap_or(self.settings.terms)
+    }
+
+    pub(crate) fn mint_token(&self) -> Token {
+        self.tokens.local().mint()
     }
 
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
@@ -189,26 +231,42 @@ impl Shared {
         self.engine.as_ref().ok_or_else(unsupported)
     }
 
-    /// Submits a swap. A backend that sends it again after a lost reply finds the first copy in
-    /// its way, which is a success unless its lease has run out meanwhile.
-    pub(crate) fn swap(
-        &self,
-        swap: Swap,
-        caller: Caller,
-    ) -> impl Future<Output = Result<Swapped>> + use<> {
+    /// Submits a swap now, and resolves to its fate.
+    pub(crate) fn swap(&self, swap: Swap, caller: Caller) -> impl Future<Output = Result<Swapped>> {
+        let mut sent = self.send(swap, caller);
+        poll_fn(move |context| sent.poll(self, context))
+    }
+
+    pub(crate) fn send(&self, swap: Swap, caller: Caller) -> Sent {
         let version = swap.write.record().map(|record| record.version);
-        let reply = self.backend.swap(swap, caller);
-        async move {
-            let swapped = reply.await?;
+        Sent { version, submitted: self.backend.swap(swap, caller) }
+    }
+}
+
+/// A swap on its way. Dropping this cancels nothing.
+pub(crate) struct Sent {
+    version: Option<Version>,
+    submitted: Submitted,
+}
+
+impl Sent {
+    /// A backend that sends a swap again after a lost reply finds the first copy in its way, which
+    /// is a success unless its lease has run out meanwhile.
+    pub(crate) fn poll(
+        &mut self,
+        store: &Shared,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Swapped>> {
+        self.submitted.poll(&*store.backend, context).map_ok(|swapped| {
             if let Swapped::Refused(seen) = &swapped
                 && let Some(own) =
-                    seen.record.as_ref().filter(|record| Some(record.version) == version)
+                    seen.record.as_ref().filter(|record| Some(record.version) == self.version)
                 && (!own.is_open() || own.is_held(seen.now))
             {
-                return Ok(Swapped::Applied(own.written_at));
+                return Swapped::Applied(own.written_at);
             }
-            Ok(swapped)
-        }
+            swapped
+        })
     }
 }
 

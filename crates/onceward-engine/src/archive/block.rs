@@ -1,10 +1,14 @@
 //! Records that expire at about the same time, packed together.
 
+use std::borrow::Cow;
+
 use onceward_core::{
-    Blob, Error, ErrorKind, Record, RecordId, Result, Span, Timestamp, Usage, codec,
+    Blob, Error, ErrorKind, Record, RecordId, Result, Span, Stage, Standing, Timestamp, Usage,
+    codec,
 };
 use serde::{Deserialize, Serialize};
 
+use crate::log::id_in;
 use crate::shard::KeyHash;
 
 /// With redb's overhead this fills a 16 KiB page. redb rounds larger values up to a power of two.
@@ -43,14 +47,26 @@ pub(crate) struct Summary {
 }
 
 impl Summary {
-    pub(crate) fn add(&mut self, record: &Record, hash: KeyHash) {
+    pub(crate) fn add(&mut self, tenant: &[u8], standing: Standing, hash: KeyHash) {
         self.hashes.push(hash.to_bytes());
-        self.unfinished += u32::from(record.unfinished().is_some());
-        let tenant = record.id.tenant_prefix();
+        self.unfinished += u32::from(standing.stage != Stage::Finished);
         match self.tenants.iter_mut().rev().find(|(known, _)| **known == *tenant) {
-            Some((_, usage)) => *usage += record.usage(),
-            None => self.tenants.push((tenant.into(), record.usage())),
+            Some((_, usage)) => *usage += standing.usage(),
+            None => self.tenants.push((tenant.into(), standing.usage())),
         }
+    }
+}
+
+/// A record on its way into a block.
+pub(crate) struct Encoded<'a> {
+    pub(crate) bytes: Cow<'a, [u8]>,
+    pub(crate) hash: KeyHash,
+    pub(crate) standing: Standing,
+}
+
+impl Encoded<'_> {
+    pub(crate) fn new(record: &Record, hash: KeyHash) -> Self {
+        Self { bytes: codec::encode(record).into(), hash, standing: record.standing() }
     }
 }
 
@@ -107,8 +123,8 @@ pub(crate) struct Packer {
 
 impl Packer {
     /// An open claim is never swept: a crash may turn it into an abandoned one at any time.
-    pub(crate) fn expiry(record: &Record) -> Timestamp {
-        if record.is_open() { Timestamp::NEVER } else { record.expires_at() }
+    pub(crate) fn expiry(standing: Standing) -> Timestamp {
+        if standing.stage == Stage::Open { Timestamp::NEVER } else { standing.expires_at }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -116,7 +132,7 @@ impl Packer {
     }
 
     /// Whether the next record, in order of expiry, belongs in this block.
-    pub(crate) fn accepts(&self, record: &Record, now: Timestamp) -> bool {
+    pub(crate) fn accepts(&self, record: &Encoded<'_>, now: Timestamp) -> bool {
         if self.is_empty() {
             return true;
         }
@@ -125,28 +141,24 @@ impl Packer {
             Span::from_micros((self.first_expiry.since(now).as_micros() / 128).max(1_000_000));
         let chunks = self.bytes.len().div_ceil(CHUNK_BYTES);
         let free = chunks * CHUNK_BYTES - self.bytes.len();
-        let fits = record.id.tenant_prefix().len() + record.usage().bytes as usize + 100 <= free;
+        let fits = LENGTH_BYTES + record.bytes.len() <= free;
         let wasteful = free > CHUNK_BYTES / 8 && chunks < CHUNKS_MAX;
-        Self::expiry(record) <= self.first_expiry + spread && (fits || wasteful)
+        Self::expiry(record.standing) <= self.first_expiry + spread && (fits || wasteful)
     }
 
-    pub(crate) fn push(&mut self, record: &Record, hash: KeyHash) {
-        let expiry = Self::expiry(record);
+    pub(crate) fn push(&mut self, record: &Encoded<'_>) {
+        let expiry = Self::expiry(record.standing);
         if self.is_empty() {
             self.bytes.resize(LENGTH_BYTES, 0);
             (self.first_expiry, self.last_expiry) = (expiry, expiry);
         }
         self.last_expiry = self.last_expiry.max(expiry);
-        let start = self.bytes.len();
-        self.bytes.resize(start + LENGTH_BYTES, 0);
-        codec::encode_into(record, &mut self.bytes);
-        self.write_length(start, self.bytes.len() - start - LENGTH_BYTES);
-        self.write_length(0, self.bytes.len());
-        self.summary.add(record, hash);
-    }
-
-    fn write_length(&mut self, offset: usize, length: usize) {
-        self.bytes[offset..][..LENGTH_BYTES].copy_from_slice(&(length as u32).to_le_bytes());
+        self.bytes.extend((record.bytes.len() as u32).to_le_bytes());
+        self.bytes.extend_from_slice(&record.bytes);
+        let length = self.bytes.len() as u32;
+        self.bytes[..LENGTH_BYTES].copy_from_slice(&length.to_le_bytes());
+        let tenant = RecordId::tenant_prefix_in(id_in(&record.bytes));
+        self.summary.add(tenant, record.standing, record.hash);
     }
 
     pub(super) fn bytes(&self) -> &[u8] {

@@ -15,7 +15,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use block::{Block, BlockKey, Packer, Summary};
+pub(crate) use block::{Block, BlockKey, Encoded, Packer, Summary};
 use contained::Contained;
 use onceward_core::{Error, Result, Timestamp};
 use redb::{Database, ReadableDatabase, TableDefinition};

@@ -6,8 +6,7 @@ use redb::{Table, WriteTransaction};
 use super::block::CHUNK_BYTES;
 use super::contained::Contained;
 use super::snapshot::assemble;
-use super::{BLOCKS, BlockKey, DIRECTORY, Fault, META, Meta, Packer, ROWS, Summary, row};
-use crate::shard::KeyHash;
+use super::{BLOCKS, BlockKey, DIRECTORY, Encoded, Fault, META, Meta, Packer, ROWS, Summary, row};
 
 pub(crate) struct Update<'a> {
     meta: &'a mut Meta,
@@ -37,16 +36,14 @@ impl<'a> Update<'a> {
     /// how many of the records it took.
     pub(crate) fn add_blocks<'r>(
         &mut self,
-        records: impl Iterator<Item = (&'r Record, KeyHash)>,
+        records: impl Iterator<Item = Encoded<'r>>,
         now: Timestamp,
     ) -> Result<Vec<(BlockKey, usize)>, Fault> {
         let (mut packer, mut added, mut records) =
             (Packer::default(), Vec::new(), records.peekable());
         while records.peek().is_some() {
-            while let Some((record, hash)) =
-                records.next_if(|(record, _)| packer.accepts(record, now))
-            {
-                packer.push(record, hash);
+            while let Some(record) = records.next_if(|record| packer.accepts(record, now)) {
+                packer.push(&record);
             }
             let key = BlockKey { expires_at: packer.last_expiry, serial: self.meta.next_block };
             self.meta.next_block += 1;

@@ -4,7 +4,7 @@ use onceward_core::{Record, Reply, Result};
 
 use super::verify::Part;
 use super::{Progress, Verified};
-use crate::archive::{Archive, Meta, Packer};
+use crate::archive::{Archive, Encoded, Meta, Packer};
 use crate::config::Config;
 use crate::engine::Engine;
 use crate::fs::Directory;
@@ -78,8 +78,11 @@ impl<'a> Filler<'a> {
         self.bytes = 0;
         self.archive.commit(self.meta, |update| {
             self.rows.drain(..).try_for_each(|(key, value)| update.set_row(&key, Some(&value)))?;
-            self.records.sort_by_key(|(record, _)| Packer::expiry(record));
-            update.add_blocks(self.records.iter().map(|(record, hash)| (record, *hash)), now)?;
+            self.records.sort_by_key(|(record, _)| Packer::expiry(record.standing()));
+            update.add_blocks(
+                self.records.iter().map(|(record, hash)| Encoded::new(record, *hash)),
+                now,
+            )?;
             self.records.clear();
             Ok(())
         })

@@ -8,9 +8,9 @@ use onceward_core::{Blob, Error, ErrorKind, Record, RecordId, Result, Timestamp}
 use super::Progress;
 use super::backup::Filler;
 use crate::archive::{Archive, BlockKey, Meta, Reserve, Snapshot, Storage};
-use crate::change::Entry;
 use crate::config::Config;
 use crate::fs::{Directory, MemoryDirectory, NamedFile};
+use crate::journal::Entry;
 use crate::journal::{Image, JournalFile};
 use crate::layout::{self, ARCHIVE, JOURNAL, in_directory};
 use crate::shard::{HashSeed, Shards};

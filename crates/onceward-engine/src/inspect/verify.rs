@@ -60,10 +60,10 @@ impl Core {
             for record in block.records()? {
                 let hash = self.shards.hash(record.id.as_bytes());
                 require(
-                    Packer::expiry(&record) <= key.expires_at,
+                    Packer::expiry(record.standing()) <= key.expires_at,
                     "a record would be swept before it expires",
                 )?;
-                found.add(&record, hash);
+                found.add(record.id.tenant_prefix(), record.standing(), hash);
                 records.push((record, hash));
             }
             require(found == listed, "a block differs from its directory row")?;

@@ -2,19 +2,20 @@
 
 use std::cell::Cell;
 use std::mem;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, OnceLock};
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
 use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
 use event_listener::{Event, EventListener};
-use onceward_core::{Caller, EngineStats, Error, ErrorKind, Result, codec};
+use onceward_core::{Caller, EngineStats, Error, ErrorKind, Result, Ticket, Wait};
 
+use super::entry::NewEntry;
 use super::file::{JournalFile, Ring};
-use super::group::{HEADER_BYTES, Header, Position};
-use crate::change::Change;
+use super::group::{Header, Position};
+use super::queue::{Backlog, Queue};
 use crate::config::Durability;
 use crate::fs::SECTOR_BYTES;
 use crate::sync::{AtomicU64, Condvar, Mutex, MutexGuard, wait};
@@ -26,51 +27,6 @@ const SLACK_BYTES: u64 = 4 * SECTOR_BYTES;
 thread_local! {
     /// Set while a failure wakes its waiters, which it does with the engine's locks held.
     pub(crate) static STOPPING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Numbers the groups. A write is durable once its ticket is acknowledged; the default always is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket(u64);
-
-/// Acknowledged changes that the archive does not have yet.
-#[derive(Default)]
-pub(crate) struct Backlog {
-    pub(crate) changes: Vec<Arc<Change>>,
-    pub(crate) bytes: u64,
-    pub(crate) groups: u64,
-    pub(crate) end: Position,
-    pub(crate) ticket: Ticket,
-}
-
-#[derive(Default)]
-struct Group {
-    bytes: Vec<u8>,
-    changes: Vec<Arc<Change>>,
-}
-
-#[derive(Default)]
-struct Queue {
-    open: Group,
-    /// The buffers of the last group, for the next.
-    spare: Group,
-    open_waiters: Vec<Waker>,
-    flushing_waiters: Vec<Waker>,
-    /// The ticket of the last group whose flush began.
-    started: Ticket,
-    flushing: bool,
-    /// Whether the writer thread is awake or was told to wake.
-    writer_active: bool,
-    /// The end of the last group whose flush began.
-    head: Position,
-    /// The head when the last sync began. No later group may touch a sector before it.
-    sync_began: Position,
-    synced: Position,
-    /// The end of the last group with entries, until a group behind it vouches for its sync.
-    unsealed: Option<Position>,
-    /// The archive has everything before it.
-    tail: Position,
-    backlog: Backlog,
-    stats: EngineStats,
 }
 
 pub(crate) struct Journal {
@@ -114,9 +70,9 @@ impl Journal {
         JournalFile::read_header(&self.file.file).map(drop)
     }
 
-    /// Adds a change to the open group, unless the ring is full. The caller must then `submit`.
-    pub(crate) fn append(&self, change: &Arc<Change>) -> Result<Option<Ticket>> {
-        let bytes = change.entry.bytes_bound();
+    /// Adds an entry to the open group, unless the ring is full. The caller must then `submit`.
+    pub(crate) fn append(&self, entry: &NewEntry<'_>) -> Result<Option<Ticket>> {
+        let bytes = entry.bytes_bound();
         if bytes + SLACK_BYTES > self.ring.capacity / 2 {
             let message = format!("a write of {bytes} bytes is too large for this store's journal");
             return Err(Error::new(ErrorKind::TooLarge, message));
@@ -126,11 +82,7 @@ impl Journal {
         if !self.fits(&queue, bytes) {
             return Ok(None);
         }
-        if queue.open.bytes.is_empty() {
-            queue.open.bytes.resize(HEADER_BYTES, 0);
-        }
-        codec::encode_into(&change.entry, &mut queue.open.bytes);
-        queue.open.changes.push(change.clone());
+        queue.open.push(entry);
         Ok(Some(Ticket(queue.started.0 + 1)))
     }
 
@@ -147,7 +99,7 @@ impl Journal {
     /// does it itself, which saves two thread switches.
     pub(crate) fn submit(&self, caller: Caller) {
         let mut queue = self.queue.lock();
-        if queue.flushing || queue.writer_active || queue.open.changes.is_empty() {
+        if queue.flushing || queue.writer_active || queue.open.is_empty() {
             return;
         }
         match caller {
@@ -165,7 +117,7 @@ impl Journal {
     pub(crate) fn run_writer(&self) {
         let mut queue = self.queue.lock();
         while self.check().is_ok() {
-            queue.writer_active = !queue.flushing && !queue.open.changes.is_empty();
+            queue.writer_active = !queue.flushing && !queue.open.is_empty();
             if queue.writer_active {
                 self.flush(queue);
                 queue = self.queue.lock();
@@ -191,7 +143,7 @@ impl Journal {
         if let Err(error) = self.write(&header, &mut group.bytes) {
             self.stop(error);
         }
-        telemetry::group_written(group.changes.len());
+        telemetry::group_written(group.writes as usize);
 
         let mut queue = self.queue.lock();
         queue.flushing = false;
@@ -204,10 +156,11 @@ impl Journal {
         if queue.head.0 - queue.tail.0 >= self.ring.capacity / 4 {
             let _ = self.checkpointer.try_send(());
         }
-        if !queue.open.changes.is_empty() && !queue.writer_active {
+        if !queue.open.is_empty() && !queue.writer_active {
             self.wake_writer(&mut queue);
         }
-        let waiters = mem::take(&mut queue.flushing_waiters);
+        let room = Vec::with_capacity(queue.flushing_waiters.len());
+        let waiters = mem::replace(&mut queue.flushing_waiters, room);
         drop(queue);
         waiters.into_iter().for_each(Waker::wake);
     }
@@ -241,7 +194,7 @@ impl Journal {
     /// Blocks until all that was appended is acknowledged.
     pub(crate) fn drain(&self) -> Result<()> {
         let mut queue = self.queue.lock();
-        let last = Ticket(queue.started.0 + u64::from(!queue.open.changes.is_empty()));
+        let last = Ticket(queue.started.0 + u64::from(!queue.open.is_empty()));
         while !self.is_acknowledged(last) {
             self.check()?;
             if queue.flushing {
@@ -282,39 +235,31 @@ impl Journal {
         self.acknowledged.load(Ordering::Acquire) >= ticket.0
     }
 
-    /// Resolves once the ticket's group is durable, or the journal has stopped without it.
-    pub(crate) fn durable(
-        self: &Arc<Self>,
-        ticket: Ticket,
-    ) -> impl Future<Output = Result<()>> + use<> {
-        let journal = (!self.is_acknowledged(ticket)).then(|| self.clone());
-        let mut registered: Option<Waker> = None;
-        std::future::poll_fn(move |context| {
-            let Some(journal) = journal.as_ref().filter(|journal| !journal.is_acknowledged(ticket))
-            else {
-                return Poll::Ready(Ok(()));
-            };
-            let mut queue = journal.queue.lock();
-            if journal.is_acknowledged(ticket) {
-                return Poll::Ready(Ok(()));
-            }
-            journal.check()?;
-            if !registered.as_ref().is_some_and(|waker| waker.will_wake(context.waker())) {
-                let waiters = if ticket > queue.started {
-                    &mut queue.open_waiters
-                } else {
-                    &mut queue.flushing_waiters
-                };
+    /// Is ready once the ticket's group is durable, or the journal has stopped without it.
+    pub(crate) fn poll_durable(&self, wait: &mut Wait, context: &Context<'_>) -> Poll<Result<()>> {
+        if self.is_acknowledged(wait.ticket) {
+            return Poll::Ready(Ok(()));
+        }
+        let queue = &mut *self.queue.lock();
+        if self.is_acknowledged(wait.ticket) {
+            return Poll::Ready(Ok(()));
+        }
+        self.check()?;
+        let is_open = wait.ticket > queue.started;
+        let waiters = if is_open { &mut queue.open_waiters } else { &mut queue.flushing_waiters };
+        match wait.seat {
+            Some(seat) if waiters[seat as usize].will_wake(context.waker()) => {}
+            // The old waker keeps its seat: dropping it could run any code under this lock.
+            _ => {
+                wait.seat = Some(waiters.len() as u32);
                 waiters.push(context.waker().clone());
-                drop(queue);
-                registered = Some(context.waker().clone());
             }
-            Poll::Pending
-        })
+        }
+        Poll::Pending
     }
 
     pub(crate) fn has_backlog(&self) -> bool {
-        !self.queue.lock().backlog.changes.is_empty()
+        self.queue.lock().backlog.writes > 0
     }
 
     /// Whether enough waits in the ring to be worth a checkpoint now.
@@ -326,7 +271,8 @@ impl Journal {
     pub(crate) fn take_backlog(&self) -> Backlog {
         let backlog = &mut self.queue.lock().backlog;
         Backlog {
-            changes: mem::take(&mut backlog.changes),
+            writes: mem::take(&mut backlog.writes),
+            rows: mem::take(&mut backlog.rows),
             bytes: mem::take(&mut backlog.bytes),
             groups: mem::take(&mut backlog.groups),
             ..*backlog
@@ -390,33 +336,5 @@ impl Journal {
 
     pub(crate) fn allocated(&self) -> Result<u64> {
         self.file.file.allocated()
-    }
-}
-
-impl Queue {
-    fn begin_group(&mut self, group: &mut Group) -> Header {
-        group.bytes.resize(group.bytes.len().max(HEADER_BYTES), 0);
-        // Relaxed groups lie end to end, but a torn write must not reach a sector that was synced.
-        let shares_synced_sector = self.sync_began.max(self.synced).next_sector() > self.head;
-        let start = if shares_synced_sector { self.head.next_sector() } else { self.head };
-        let end = Position(start.0 + group.bytes.len() as u64);
-        let header = Header { start, end, follows: self.head, synced: self.synced };
-        self.head = end;
-        self.unsealed = (!group.changes.is_empty()).then_some(end);
-        self.started.0 += 1;
-        self.flushing = true;
-        header
-    }
-
-    fn end_group(&mut self, mut group: Group, header: &Header) {
-        self.stats.groups += 1;
-        self.stats.writes += group.changes.len() as u64;
-        self.backlog.changes.append(&mut group.changes);
-        self.backlog.bytes += header.end.0 - header.start.0;
-        self.backlog.groups += 1;
-        self.backlog.end = header.end;
-        self.backlog.ticket = self.started;
-        group.bytes.clear();
-        self.spare = group;
     }
 }

@@ -11,9 +11,9 @@ use std::collections::BTreeMap;
 
 use onceward_core::{Result, codec};
 
+use super::entry::Entry;
 use super::file::Ring;
 use super::group::{self, HEADER_BYTES, Header, Position};
-use crate::change::Entry;
 use crate::fault::damaged;
 use crate::fs::{NamedFile, SECTOR_BYTES};
 use crate::slots::SLOTS_BYTES;

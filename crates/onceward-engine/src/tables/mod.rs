@@ -15,10 +15,9 @@ pub(crate) use overlay::Overlay;
 use transaction::Open;
 
 use crate::archive::Meta;
-use crate::change::{Change, Entry};
 use crate::engine::{Core, Engine};
 use crate::fault::damaged;
-use crate::shard::KeyHash;
+use crate::journal::NewEntry;
 use crate::swap::{JournalFull, Pending, RowWrites};
 use crate::workers::Lane;
 
@@ -45,7 +44,7 @@ impl TableBackend for Engine {
             Ending::Discard => Ok(Pending::read((None, read_ticket))),
             Ending::Commit => core.commit_rows(tenant, &rows),
             Ending::CommitWith(swap) => Ok(core
-                .swap_waiting(core.shards.hash(swap.write.id().as_bytes()), &swap, &rows)?
+                .swap_waiting(core.shards.hash(swap.write.id().as_bytes()), *swap, &rows)?
                 .map(Some)),
         });
         drop(turn);
@@ -69,14 +68,13 @@ impl Core {
         tenant: &TenantName,
         rows: &RowWrites,
     ) -> Result<Pending<Option<Swapped>>> {
-        let entry = Entry { at: self.now(), subject: None, rows: rows.writes.clone() };
-        let change = Change { entry, hash: KeyHash::default(), replaces: None }.into();
+        let entry = NewEntry { at: self.now(), kind: None, subject: &[], rows: &rows.writes };
         loop {
-            if let Some(ticket) = self.append(&change)? {
+            if let Some(ticket) = self.append(&entry)? {
                 self.ledger.lock().replace(tenant.prefix(), rows.old, rows.new);
                 return Ok(Pending { answer: None, ticket, wrote: true });
             }
-            self.make_room(JournalFull(change.entry.bytes_bound()))?;
+            self.make_room(JournalFull(entry.bytes_bound()))?;
         }
     }
 

@@ -1,9 +1,8 @@
 use std::collections::BTreeMap;
 
-use onceward_core::Blob;
+use onceward_core::{Blob, Ticket};
 
-use crate::change::RowWrite;
-use crate::journal::Ticket;
+use crate::journal::RowWrite;
 
 /// Row writes that are in the journal but not yet in the archive. `None` is a removal.
 #[derive(Default)]

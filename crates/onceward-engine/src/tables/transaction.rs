@@ -4,12 +4,13 @@ use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::ops::{Bound, ControlFlow};
 
-use onceward_core::{Blob, Error, ErrorKind, KeyBounds, Result, Row, TenantName, Transaction};
+use onceward_core::{
+    Blob, Error, ErrorKind, KeyBounds, Result, Row, TenantName, Ticket, Transaction,
+};
 
 use super::key;
-use crate::change::RowWrite;
 use crate::engine::Core;
-use crate::journal::Ticket;
+use crate::journal::RowWrite;
 use crate::swap::RowWrites;
 
 const KEY_BYTES_MAX: usize = 1024;

@@ -1,4 +1,6 @@
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::time::SystemTime;
 
 use onceward_core::rules::Action;
@@ -7,7 +9,6 @@ use onceward_core::{Blob, Result, Span};
 use super::Attempt;
 use super::ownership::Ownership;
 use crate::Op;
-use crate::shutdown::Admission;
 
 /// The ownership of a key. End it with [`complete`](Self::complete), [`fail`](Self::fail) or
 /// [`release`](Self::release).
@@ -34,15 +35,16 @@ use crate::shutdown::Admission;
 #[must_use = "dropping a claim abandons it"]
 pub struct Claim {
     pub(crate) attempt: Attempt,
-    _admission: Admission,
 }
 
 impl Claim {
-    pub(super) fn new(ownership: Arc<Ownership>, admission: Admission) -> Self {
+    /// Takes over the bid's place among the store's open claims.
+    pub(super) fn new(ownership: Ownership) -> Self {
+        let ownership = Arc::new(ownership);
         if let Some(keep_alive) = &ownership.store.0.keep_alive {
             keep_alive.watch(&ownership);
         }
-        Self { attempt: Attempt(ownership), _admission: admission }
+        Self { attempt: Attempt(ownership) }
     }
 
     /// Stores a success, which every retry replays until the TTL is over.
@@ -118,16 +120,22 @@ impl Claim {
     fn end(self, action: Result<Action>, has_result: bool) -> Op<()> {
         Op::new(move |caller| {
             let ownership = self.ownership();
-            let submitted =
-                action.map(|action| ownership.store.0.swap(ownership.last_swap(action), caller));
-            async move {
-                let ownership = self.ownership();
-                let ended = async { ownership.ended(submitted?.await?) }.await;
+            let mut sent =
+                action.map(|action| ownership.store.0.send(ownership.last_swap(action), caller));
+            let mut claim = Some(self);
+            poll_fn(move |context| {
+                let ownership = claim.as_ref().expect("not polled after its end").ownership();
+                let swapped = match &mut sent {
+                    Ok(sent) => ready!(sent.poll(&ownership.store.0, context)),
+                    Err(error) => Err(error.clone()),
+                };
+                let ended = swapped.and_then(|swapped| ownership.ended(swapped));
                 if let (Err(error), true) = (&ended, has_result) {
                     ownership.store.0.note_result_not_stored(&ownership.claimed.id, error);
                 }
-                ended
-            }
+                claim = None;
+                Poll::Ready(ended)
+            })
         })
     }
 }
@@ -139,6 +147,7 @@ impl Drop for Claim {
             keep_alive.forget(ownership);
         }
         ownership.leave(Action::Abandon);
+        ownership.store.0.open_claims.leave();
     }
 }
 

@@ -1,6 +1,7 @@
 //! Claiming a key, and what its owner can do.
 
 mod attempt;
+mod contest;
 mod guard;
 mod keep_alive;
 mod outcome;

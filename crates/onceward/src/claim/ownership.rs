@@ -64,21 +64,20 @@ enum Phase {
 }
 
 impl Ownership {
-    /// For a claim that is about to be submitted.
     pub(super) fn new(
         store: Store,
         claimed: Record,
         ttl: Span,
         lease: Lease,
         abandoned_at: Option<Timestamp>,
-    ) -> Arc<Self> {
+    ) -> Self {
         let state = Mutex::new(State {
             version: claimed.version,
             continued: None,
             lease,
             phase: Phase::Open,
         });
-        Arc::new(Self { store, claimed, ttl, abandoned_at, state })
+        Self { store, claimed, ttl, abandoned_at, state }
     }
 
     fn next_swap(&self, state: &mut State, action: Action) -> Swap {

@@ -137,6 +137,6 @@ impl Shared {
             })
         };
         checked().map_err(|error| Error::new(error.kind(), format!("{:?}: {error}", record.id)))?;
-        Ok(onceward_core::Record { version: Version::first(self.tokens.mint()), ..record })
+        Ok(onceward_core::Record { version: Version::first(self.mint_token()), ..record })
     }
 }

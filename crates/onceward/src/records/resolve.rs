@@ -62,7 +62,7 @@ impl Store {
             }
             let ttl = store.terms(&TenantName::new(record.id.tenant())?).ttl;
             let result = |bytes: &[u8]| store.settings.limits.payload("result", bytes);
-            let act = |action| rules::act(&record, Version::first(store.tokens.mint()), action);
+            let act = |action| rules::act(&record, Version::first(store.mint_token()), action);
             let write = match resolution {
                 Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl)),
                 Resolution::Fail(bytes) => act(Action::Fail(result(&bytes)?, ttl)),

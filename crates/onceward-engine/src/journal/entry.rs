@@ -1,20 +1,17 @@
-//! One atomic write, as the journal stores it and as a checkpoint sees it.
+//! One atomic write, as the journal stores it.
 
-use onceward_core::{Blob, Record, RecordId, Timestamp};
+use onceward_core::{Blob, Record, RecordId, Timestamp, codec};
 use serde::{Deserialize, Serialize};
 
-use crate::archive::BlockKey;
-use crate::shard::KeyHash;
-
 /// A journal entry. It holds whole records, so replay needs no earlier state.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Deserialize)]
 pub(crate) struct Entry {
     pub(crate) at: Timestamp,
     pub(crate) subject: Option<Subject>,
     pub(crate) rows: Vec<RowWrite>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Deserialize)]
 pub(crate) enum Subject {
     Put(Record),
     Remove(RecordId),
@@ -48,20 +45,33 @@ impl Entry {
             _ => None,
         }
     }
-
-    /// Above its encoded length.
-    pub(crate) fn bytes_bound(&self) -> u64 {
-        let id = self.id().map_or(0, |id| id.as_bytes().len());
-        let rows: usize = self.rows.iter().map(RowWrite::bytes_bound).sum();
-        (256 + id + rows) as u64 + self.record().map_or(0, |record| record.usage().bytes)
-    }
 }
 
-/// An entry from its append until its checkpoint.
-#[derive(Debug)]
-pub(crate) struct Change {
-    pub(crate) entry: Entry,
-    pub(crate) hash: KeyHash,
-    /// The block that holds the record it superseded, which its checkpoint must delete.
-    pub(crate) replaces: Option<BlockKey>,
+/// The variants of [`Subject`], in its order.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) enum SubjectKind {
+    Put,
+    Remove,
+}
+
+/// An [`Entry`] on its way in, whose subject is encoded already.
+pub(crate) struct NewEntry<'a> {
+    pub(crate) at: Timestamp,
+    pub(crate) kind: Option<SubjectKind>,
+    pub(crate) subject: &'a [u8],
+    pub(crate) rows: &'a [RowWrite],
+}
+
+impl NewEntry<'_> {
+    /// Above its encoded length.
+    pub(crate) fn bytes_bound(&self) -> u64 {
+        (32 + self.subject.len() + self.rows.iter().map(RowWrite::bytes_bound).sum::<usize>())
+            as u64
+    }
+
+    pub(super) fn encode_into(&self, out: &mut Vec<u8>) {
+        codec::encode_into(&(self.at, self.kind), out);
+        out.extend_from_slice(self.subject);
+        codec::encode_into(&self.rows, out);
+    }
 }

@@ -1,0 +1,69 @@
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+use crate::{Backend, Reply, Result, Swapped, Uncertain};
+
+/// Numbers a backend's syncs. A write is durable once its ticket is acknowledged; the default
+/// always is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub u64);
+
+/// One caller's wait for a ticket.
+#[derive(Debug)]
+pub struct Wait {
+    /// What it waits for.
+    pub ticket: Ticket,
+    /// Where the backend has put its waker.
+    pub seat: Option<u32>,
+}
+
+impl From<Ticket> for Wait {
+    fn from(ticket: Ticket) -> Self {
+        Self { ticket, seat: None }
+    }
+}
+
+/// A swap on its way. Dropping this cancels nothing.
+pub struct Submitted(Fate);
+
+enum Fate {
+    /// `None` once it was revealed.
+    Decided(Option<Swapped>, Wait),
+    Undecided(Reply<Swapped>),
+}
+
+impl Submitted {
+    /// For an answer that only waits for a sync. Unlike a [`Reply`], it allocates nothing.
+    pub fn decided(swapped: Swapped, ticket: Ticket) -> Self {
+        Self(Fate::Decided(Some(swapped), ticket.into()))
+    }
+
+    /// Resolves to the answer of `backend`, which must be the one that took the swap.
+    pub fn reply(mut self, backend: &dyn Backend) -> impl Future<Output = Result<Swapped>> {
+        poll_fn(move |context| self.poll(backend, context))
+    }
+
+    /// The same, for a future that owns its way to the backend.
+    pub fn poll(
+        &mut self,
+        backend: &dyn Backend,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Swapped>> {
+        let (swapped, wait) = match &mut self.0 {
+            Fate::Decided(swapped, wait) => (swapped, wait),
+            Fate::Undecided(reply) => return reply.as_mut().poll(context),
+        };
+        let durable = ready!(backend.poll_durable(wait, context));
+        Poll::Ready(match (durable, swapped.take().expect("not polled after its end")) {
+            (Ok(()), swapped) => Ok(swapped),
+            (Err(error), Swapped::Applied(_)) => Err(error.uncertain()),
+            (Err(error), Swapped::Refused(_)) => Err(error),
+        })
+    }
+}
+
+impl From<Reply<Swapped>> for Submitted {
+    fn from(reply: Reply<Swapped>) -> Self {
+        Self(Fate::Undecided(reply))
+    }
+}

@@ -1,0 +1,102 @@
+//! A shard's changes that the archive does not have yet, encoded and end to end.
+//!
+//! A write so allocates nothing, and a checkpoint reads memory in order and frees nothing.
+
+use std::ops::Range;
+
+use onceward_core::{Standing, Ticket, Write, codec};
+
+use crate::archive::BlockKey;
+use crate::shard::KeyHash;
+
+/// A log that grew past this gives its memory back. All shards together keep 16 MiB at most.
+const KEPT_BYTES_MAX: usize = 32 << 10;
+const KEPT_CHANGES_MAX: usize = 128;
+
+/// Bytes of a shard's log since the store was opened. They never repeat, so they name a change.
+pub(crate) type Extent = Range<u64>;
+
+/// A write, from its append until its checkpoint.
+#[derive(Clone, Debug)]
+pub(crate) struct Change {
+    pub(crate) hash: KeyHash,
+    pub(crate) ticket: Ticket,
+    /// Holds the record or, for a removal, the id.
+    pub(crate) extent: Extent,
+    /// `None` for a removal.
+    pub(crate) standing: Option<Standing>,
+    /// The block that holds the record it superseded, which its checkpoint must delete.
+    pub(crate) replaces: Option<BlockKey>,
+}
+
+#[derive(Default)]
+pub(crate) struct Log {
+    start: u64,
+    bytes: Vec<u8>,
+    /// In the order of their tickets.
+    changes: Vec<Change>,
+}
+
+impl Log {
+    fn end(&self) -> u64 {
+        self.changes.last().map_or(self.start, |change| change.extent.end)
+    }
+
+    /// Encodes a write behind the last change. The next one overwrites it unless it is pushed.
+    pub(crate) fn draft(&mut self, write: &Write) -> Extent {
+        let start = self.end();
+        self.bytes.truncate((start - self.start) as usize);
+        match write.record() {
+            Some(record) => codec::encode_into(record, &mut self.bytes),
+            None => codec::encode_into(write.id(), &mut self.bytes),
+        }
+        start..self.start + self.bytes.len() as u64
+    }
+
+    /// Takes back the draft, which may be large, of a write that was refused.
+    pub(crate) fn discard_draft(&mut self) {
+        self.bytes.truncate((self.end() - self.start) as usize);
+        self.bytes.shrink_to(KEPT_BYTES_MAX.max(2 * self.bytes.len()));
+    }
+
+    /// Keeps the last draft.
+    pub(crate) fn push(&mut self, change: Change) {
+        self.changes.push(change);
+    }
+
+    pub(crate) fn changes(&self) -> &[Change] {
+        &self.changes
+    }
+
+    pub(crate) fn holds(&self, extent: &Extent) -> bool {
+        extent.start >= self.start
+    }
+
+    pub(crate) fn bytes(&self, extent: &Extent) -> &[u8] {
+        &self.bytes[(extent.start - self.start) as usize..(extent.end - self.start) as usize]
+    }
+
+    /// Takes out the changes up to `cut`, if there are any, and goes on in the memory of `spare`.
+    pub(crate) fn take_through(&mut self, cut: Ticket, spare: &mut Self) -> Option<Self> {
+        let count = self.changes.partition_point(|change| change.ticket <= cut);
+        let (start, mut rest) = (self.changes[..count].last()?.extent.end, std::mem::take(spare));
+        rest.bytes.extend_from_slice(self.bytes(&(start..self.end())));
+        rest.changes.extend(self.changes.drain(count..));
+        Some(std::mem::replace(self, Self { start, ..rest }))
+    }
+
+    /// An empty log with this one's memory.
+    pub(crate) fn recycled(mut self) -> Self {
+        if self.bytes.capacity() > KEPT_BYTES_MAX || self.changes.capacity() > KEPT_CHANGES_MAX {
+            return Self::default();
+        }
+        self.bytes.clear();
+        self.changes.clear();
+        self
+    }
+}
+
+/// The id that a log's encoding of a record or a removal starts with.
+pub(crate) fn id_in(mut encoded: &[u8]) -> &[u8] {
+    codec::decode_next(&mut encoded).expect("this process encoded it")
+}
