@@ -131,7 +131,7 @@ fn write_number(out: &mut Vec<u8>, text: &[u8]) -> Option<()> {
     let text = std::str::from_utf8(text).ok()?;
     let (mantissa, exponent) = text.split_once(['e', 'E']).unwrap_or((text, "0"));
     let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, ""));
-    let digits = [whole.trim_start_matches('-'), fraction].concat();
+    let digits = Cow::from(whole.trim_start_matches('-')) + fraction;
     let unpadded = digits.trim_end_matches('0');
     let shift = (digits.len() - unpadded.len()) as i64 - fraction.len() as i64;
     let exponent = exponent.parse::<i64>().ok()?.checked_add(shift)?;

@@ -1,12 +1,9 @@
 //! One request's way: find its key, claim it, run the handler, store the response.
 
-use std::panic::AssertUnwindSafe;
-
 use bytes::Bytes;
-use futures_util::FutureExt;
-use http::{Response, request};
+use http::{Response, request, response};
 use onceward::internal::{self, Answer};
-use onceward::{Claim, Outcome};
+use onceward::{Claim, ClaimOp, Outcome, Tenant};
 
 use crate::body::{Body, Tail};
 use crate::layer::Settings;
@@ -32,17 +29,35 @@ impl Settings {
         }
     }
 
+    pub(crate) fn refuse(&self, problem: Problem) -> Response<Body> {
+        problem.into_response(&self.documentation_url)
+    }
+
+    fn tenant(&self, parts: &request::Parts) -> Result<Tenant, Problem> {
+        self.store.tenant((self.tenant)(parts).ok_or(Problem::NoTenant)?).map_err(|error| {
+            tracing::warn!(target: "onceward", %error, "a request's tenant is not valid");
+            Problem::NoTenant
+        })
+    }
+
+    fn claim(&self, tenant: Tenant, key: String, parts: &request::Parts, body: &[u8]) -> ClaimOp {
+        let mut claim = tenant.claim(key, (self.fingerprint)(parts, body)).wait(self.wait);
+        if let Some(ttl) = self.ttl {
+            claim = claim.ttl(ttl);
+        }
+        if let Some(lease) = self.lease {
+            claim = claim.lease(lease);
+        }
+        claim
+    }
+
     pub(crate) async fn admit(
         &self,
-        key: String,
+        key: Result<String, Problem>,
         parts: &request::Parts,
         body: Body,
     ) -> Result<Admitted, Problem> {
-        let tenant = self.store.tenant((self.tenant)(parts).ok_or(Problem::NoTenant)?);
-        let tenant = tenant.map_err(|error| {
-            tracing::warn!(target: "onceward", %error, "a request's tenant is not valid");
-            Problem::NoTenant
-        })?;
+        let (key, tenant) = (key?, self.tenant(parts)?);
         let body = match body.buffer(self.request_bytes_max).await {
             Body { tail: Tail::Unread(_), .. } => {
                 Err(Problem::BodyTooLarge(self.request_bytes_max))
@@ -50,16 +65,8 @@ impl Settings {
             Body { tail: Tail::Broken(_), .. } => Err(Problem::BodyBroken),
             Body { data, .. } => Ok(data),
         }?;
-        let mut claim = tenant.claim(key, (self.fingerprint)(parts, &body)).wait(self.wait);
-        if let Some(ttl) = self.ttl {
-            claim = claim.ttl(ttl);
-        }
-        if let Some(lease) = self.lease {
-            claim = claim.lease(lease);
-        }
-        let Answer::Outcome(outcome) = internal::claim(claim, self.resume).await? else {
-            return Err(Problem::OutcomeUnknown);
-        };
+        let claim = internal::claim(self.claim(tenant, key, parts, &body), self.resume);
+        let Answer::Outcome(outcome) = claim.await? else { return Err(Problem::OutcomeUnknown) };
         match outcome {
             Outcome::Claimed(claim) | Outcome::Recovered(claim) => Ok(Admitted::Run(claim, body)),
             Outcome::Completed(result) | Outcome::Failed(result) => {
@@ -70,57 +77,41 @@ impl Settings {
         }
     }
 
-    /// Each path that stores nothing and releases nothing drops the claim, which abandons it.
-    pub(crate) async fn run<E>(
-        &self,
-        claim: Claim,
-        handler: impl Future<Output = Result<Response<Body>, E>>,
-    ) -> Result<Response<Body>, E> {
-        let handled = async {
-            let response = handler.await?;
-            Ok(self.settle(claim, response).await)
-        };
-        AssertUnwindSafe(handled).catch_unwind().await.unwrap_or_else(|_panic| {
-            Ok(Problem::OutcomeUnknown.into_response(&self.documentation_url))
-        })
-    }
-
-    async fn settle(&self, claim: Claim, response: Response<Body>) -> Response<Body> {
-        let (parts, body) = response.into_parts();
+    /// Ends the claim as the response asks, and returns the same body.
+    pub(crate) async fn settle(&self, claim: Claim, parts: &response::Parts, body: Body) -> Body {
         let chosen = parts.extensions.get::<Disposition>().copied();
         let attempt = internal::attempt(&claim);
         let log = |error| {
             tracing::error!(target: "onceward", %error, ?attempt, "a response was sent, but its key was not settled");
         };
-        let store_result = match chosen.unwrap_or_else(|| (self.classify)(&parts)) {
+        let store_result = match chosen.unwrap_or_else(|| (self.classify)(parts)) {
             Disposition::Complete => Claim::complete,
             Disposition::Fail => Claim::fail,
             Disposition::Release => {
                 claim.release().await.unwrap_or_else(log);
-                return Response::from_parts(parts, body);
+                return body;
             }
-            Disposition::Abandon => return Response::from_parts(parts, body),
+            Disposition::Abandon => return body,
         };
         let result_bytes_max = internal::max_result_bytes(&self.store);
         let body = body.buffer(self.response_bytes_max.min(result_bytes_max)).await;
-        let response = Response::from_parts(parts, body);
-        let Body { data, tail } = response.body();
-        let whole = match tail {
-            Tail::Nothing => Some(stored::whole(&response, data, None, self.cookies)),
-            Tail::Trailers(trailers) => {
-                Some(stored::whole(&response, data, Some(trailers), self.cookies))
-            }
+        let whole = |trailers| {
+            Some(stored::whole(parts.status, &parts.headers, &body.data, trailers, self.cookies))
+        };
+        let whole = match &body.tail {
+            Tail::Nothing => whole(None),
+            Tail::Trailers(trailers) => whole(Some(trailers)),
             Tail::Unread(_) => None,
             Tail::Broken(error) => {
                 tracing::error!(target: "onceward", %error, ?attempt, "a response broke off, so its outcome is unknown");
-                return response;
+                return body;
             }
         };
         let result: Vec<u8> = whole.filter(|whole| whole.len() <= result_bytes_max).unwrap_or_else(|| {
             tracing::warn!(target: "onceward", ?attempt, "a response is too large to be replayed");
-            stored::too_large(response.status())
+            stored::too_large(parts.status)
         });
         store_result(claim, result).await.unwrap_or_else(log);
-        response
+        body
     }
 }

@@ -44,11 +44,14 @@ pub(crate) fn with_fields(
 
     let content_type = parts.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let content_type = content_type.unwrap_or_default();
-    let media_type = content_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase();
-    let understood = if media_type == "application/json" || media_type.ends_with("+json") {
+    let media_type = content_type.split(';').next().unwrap_or_default().trim();
+    let suffix = media_type.rsplit_once('+').map_or("", |(_, suffix)| suffix);
+    let understood = if media_type.eq_ignore_ascii_case("application/json")
+        || suffix.eq_ignore_ascii_case("json")
+    {
         json::canonical_with(body, NullMembers::Keep, counts)
             .map(|canonical| head.clone().part("json").part(canonical))
-    } else if media_type == "multipart/form-data" {
+    } else if media_type.eq_ignore_ascii_case("multipart/form-data") {
         // The whole body is at hand, so the parser never waits.
         multipart(head.clone().part("multipart"), content_type, body, counts)
             .now_or_never()

@@ -36,6 +36,6 @@ pub(crate) fn parse(value: &[u8]) -> Result<String, String> {
         Some(byte) => {
             Err(format!("holds '{}', which an unquoted key may not", byte.escape_ascii()))
         }
-        None => Ok(trimmed.iter().copied().map(char::from).collect()),
+        None => Ok(String::from_utf8_lossy(trimmed).into_owned()),
     }
 }

@@ -37,10 +37,10 @@
 //! runs to its end even if the client leaves.
 
 mod body;
-mod detach;
 mod disposition;
 mod exchange;
 mod fingerprint;
+mod future;
 mod key;
 mod layer;
 mod problem;
@@ -50,6 +50,7 @@ mod stored;
 pub use body::Body;
 pub use disposition::Disposition;
 pub use fingerprint::request_fingerprint;
+pub use future::ResponseFuture;
 pub use layer::IdempotencyLayer;
 pub use service::Idempotency;
 pub use stored::encode_response;

@@ -1,18 +1,21 @@
 use std::fmt;
-use std::pin::Pin;
+use std::future::Pending;
+use std::ops::ControlFlow;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_util::TryFutureExt;
+use futures_util::FutureExt;
 use http::{Request, Response};
 use onceward::Attempt;
 use tower_service::Service;
 
 use crate::body::{Body, BoxError};
-use crate::detach::Uncancellable;
 use crate::exchange::Admitted;
+use crate::future::ResponseFuture;
 use crate::layer::Settings;
+use crate::problem::Problem;
 
 /// The service that [`IdempotencyLayer`](crate::IdempotencyLayer) makes.
 #[derive(Clone)]
@@ -30,7 +33,7 @@ where
 {
     type Response = Response<Body>;
     type Error = S::Error;
-    type Future = Pin<Box<dyn Future<Output = Result<Response<Body>, S::Error>> + Send>>;
+    type Future = ResponseFuture<S::Error>;
 
     fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
@@ -43,25 +46,32 @@ where
         let key = if is_covered { Ok(None) } else { self.settings.key(&parts) };
         let Some(key) = key.transpose() else {
             let passed = self.inner.call(Request::from_parts(parts, body));
-            return Box::pin(passed.map_ok(|response| response.map(Body::new)));
+            return ResponseFuture::new::<_, Pending<_>>(passed.map(|response| {
+                ControlFlow::Break(response.map(|response| response.map(Body::new)))
+            }));
         };
         // The clone may not be ready, so it stays and the original goes.
         let clone = self.inner.clone();
         let (mut inner, settings) =
             (std::mem::replace(&mut self.inner, clone), self.settings.clone());
-        Box::pin(async move {
-            let admitted = async { settings.admit(key?, &parts, Body::new(body)).await };
-            let (claim, body) = match admitted.await {
+        ResponseFuture::new(async move {
+            let (claim, body) = match settings.admit(key, &parts, Body::new(body)).await {
                 Ok(Admitted::Run(claim, body)) => (claim, body),
-                Ok(Admitted::Replay(response)) => return Ok(response),
-                Err(problem) => return Ok(problem.into_response(&settings.documentation_url)),
+                Ok(Admitted::Replay(response)) => return ControlFlow::Break(Ok(response)),
+                Err(problem) => return ControlFlow::Break(Ok(settings.refuse(problem))),
             };
             parts.extensions.insert(onceward::internal::attempt(&claim));
-            let handler = async move {
-                let response = inner.call(Request::from_parts(parts, body.into())).await?;
-                Ok(response.map(Body::new))
+            let on_panic = settings.clone();
+            // Each path that stores nothing and releases nothing drops the claim, which abandons it.
+            let run = async move {
+                let handler = inner.call(Request::from_parts(parts, body.into()));
+                let (parts, body) = handler.await?.into_parts();
+                let body = settings.settle(claim, &parts, Body::new(body)).await;
+                Ok(Response::from_parts(parts, body))
             };
-            Uncancellable::new(async move { settings.run(claim, handler).await }).await
+            ControlFlow::Continue(AssertUnwindSafe(run).catch_unwind().map(move |ran| {
+                ran.unwrap_or_else(|_panic| Ok(on_panic.refuse(Problem::OutcomeUnknown)))
+            }))
         })
     }
 }

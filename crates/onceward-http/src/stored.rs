@@ -78,18 +78,19 @@ impl Stored<'_> {
 /// # Ok::<(), http::Error>(())
 /// ```
 pub fn encode_response(response: &Response<impl AsRef<[u8]>>) -> Vec<u8> {
-    whole(response, response.body().as_ref(), None, Cookies::Stored)
+    whole(response.status(), response.headers(), response.body().as_ref(), None, Cookies::Stored)
 }
 
-pub(crate) fn whole<B>(
-    response: &Response<B>,
+pub(crate) fn whole(
+    status: StatusCode,
+    headers: &HeaderMap,
     body: &[u8],
     trailers: Option<&HeaderMap>,
     cookies: Cookies,
 ) -> Vec<u8> {
     Stored::Whole {
-        status: response.status().as_u16(),
-        headers: lasting(response.headers(), cookies),
+        status: status.as_u16(),
+        headers: lasting(headers, cookies),
         body: Raw(body),
         trailers: trailers.map(|trailers| lasting(trailers, cookies)).unwrap_or_default(),
     }

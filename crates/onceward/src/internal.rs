@@ -63,8 +63,8 @@ pub fn max_result_bytes(store: &Store) -> usize {
 }
 
 /// Claims, and takes over from a vanished owner only if `take_over` says so.
-pub async fn claim(op: ClaimOp, take_over: bool) -> Result<Answer> {
-    op.answer(Caller::Async, take_over).await
+pub fn claim(op: ClaimOp, take_over: bool) -> impl Future<Output = Result<Answer>> {
+    op.answer(Caller::Async, take_over)
 }
 
 /// The claim's attempt value.

@@ -1,0 +1,97 @@
+//! A request's future, which can be cancelled only until its key is claimed.
+
+use std::fmt;
+use std::ops::ControlFlow;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use http::Response;
+use pin_project_lite::pin_project;
+
+use crate::Body;
+
+type Answer<E> = Result<Response<Body>, E>;
+
+/// The future of [`Idempotency`](crate::Idempotency).
+///
+/// It runs in the caller's task, with its span and task-locals. Dropped after the key was claimed,
+/// it moves to a task of its own: otherwise a retry could overlap a charge that is still in flight.
+#[must_use = "futures do nothing unless they are polled"]
+pub struct ResponseFuture<E: Send + 'static>(Option<Pin<Box<dyn Exchange<Output = Answer<E>>>>>);
+
+impl<E: Send + 'static> ResponseFuture<E> {
+    /// `admit` breaks with an answer, or goes on with the work that must finish.
+    pub(crate) fn new<A, R>(admit: A) -> Self
+    where
+        A: Future<Output = ControlFlow<Answer<E>, R>> + Send + 'static,
+        R: Future<Output = Answer<E>> + Send + 'static,
+    {
+        Self(Some(Box::pin(Stage::Admitting { admit })))
+    }
+}
+
+impl<E: Send + 'static> Future for ResponseFuture<E> {
+    type Output = Answer<E>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Answer<E>> {
+        // Taken out, so that work that panics is dropped and not carried on.
+        let mut exchange = self.0.take().expect("not polled after its end");
+        let polled = exchange.as_mut().poll(context);
+        self.0 = polled.is_pending().then_some(exchange);
+        polled
+    }
+}
+
+impl<E: Send + 'static> Drop for ResponseFuture<E> {
+    fn drop(&mut self) {
+        if let Some(exchange) = self.0.take().filter(|exchange| exchange.must_finish())
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+        {
+            runtime.spawn(async { drop(exchange.await) });
+        }
+    }
+}
+
+impl<E: Send + 'static> fmt::Debug for ResponseFuture<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+trait Exchange: Future + Send {
+    fn must_finish(&self) -> bool;
+}
+
+pin_project! {
+    /// The stages share one allocation. Allocators are much slower above a kilobyte.
+    #[project = Projected]
+    enum Stage<A, R> {
+        Admitting { #[pin] admit: A },
+        Running { #[pin] run: R },
+    }
+}
+
+impl<A: Future<Output = ControlFlow<R::Output, R>>, R: Future> Future for Stage<A, R> {
+    type Output = R::Output;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<R::Output> {
+        loop {
+            match self.as_mut().project() {
+                Projected::Running { run } => return run.poll(context),
+                Projected::Admitting { admit } => match ready!(admit.poll(context)) {
+                    ControlFlow::Break(answer) => return Poll::Ready(answer),
+                    ControlFlow::Continue(run) => self.set(Self::Running { run }),
+                },
+            }
+        }
+    }
+}
+
+impl<A: Send, R: Send> Exchange for Stage<A, R>
+where
+    Self: Future,
+{
+    fn must_finish(&self) -> bool {
+        matches!(self, Self::Running { .. })
+    }
+}
