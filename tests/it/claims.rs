@@ -172,3 +172,17 @@ fn raising_the_result_limit_grows_the_journal_and_lowering_it_loses_nothing() {
     let tenant = Store::open(&directory).unwrap().tenant("shop").unwrap();
     assert!((0..6).all(|key| result_of(&tenant, [key]).as_ref() == Some(&large)));
 }
+
+#[test]
+fn futures_that_are_never_polled_again_hold_up_nobody() {
+    let store = embedded(Store::builder());
+    let tenant = store.tenant("t").unwrap();
+    for round in 0..5 {
+        let mut stalled: Vec<_> = (0..100)
+            .map(|key| tenant.claim(format!("{round} {key}"), fingerprint()).into_future())
+            .collect();
+        stalled.iter_mut().for_each(|future| drop(onceward_testkit::poll_once(future)));
+        complete(&tenant, format!("after {round}"), "done");
+        assert_eq!(result_of(&tenant, format!("after {round}")).unwrap(), b"done");
+    }
+}

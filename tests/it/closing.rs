@@ -51,3 +51,16 @@ async fn the_last_handle_may_be_dropped_on_one_of_the_stores_own_threads() {
     let store = Store::builder().lock_wait(Duration::from_secs(60)).open(&directory).unwrap();
     assert_eq!(result_of(&store.tenant("shop").unwrap(), "key").unwrap(), b"done");
 }
+
+#[test]
+fn a_close_counts_claims_that_began_and_ended_on_different_threads() {
+    let store = Store::in_memory().unwrap();
+    let tenant = store.tenant("t").unwrap();
+    let on_its_own_thread = |key: u8| {
+        std::thread::scope(|scope| scope.spawn(|| claimed(claim(&tenant, [key]))).join().unwrap())
+    };
+    let mut claims: Vec<_> = (0..40).map(on_its_own_thread).collect();
+    claims.drain(3..).for_each(|claim| claim.complete("done").blocking().unwrap());
+    let error = store.close().timeout(Duration::from_millis(10)).blocking().unwrap_err();
+    assert!(error.to_string().contains("with 3 claims still open"), "{error}");
+}

@@ -1,4 +1,5 @@
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crate::{
@@ -93,6 +94,7 @@ impl Swap {
 
     /// Whether it lets in new work: a new key, or a new owner. Only that is ever refused for lack
     /// of room, so admitted work can always finish.
+    #[inline]
     pub fn admits(&self) -> bool {
         match self.expect {
             Expect::Vacant => true,
@@ -102,6 +104,7 @@ impl Swap {
     }
 
     /// The part of `quota` that binds it. A takeover adds an open claim, but no key.
+    #[inline]
     pub fn binding(&self, quota: Quota) -> Quota {
         match self.expect {
             Expect::Vacant => quota,
@@ -123,6 +126,7 @@ pub enum Expect {
 
 impl Expect {
     /// The comparison that every backend makes, on its own clock.
+    #[inline]
     pub fn is_met(self, live: Option<Standing>, now: Timestamp) -> bool {
         match (self, live) {
             (Self::Vacant, live) => live.is_none(),
@@ -178,8 +182,8 @@ pub enum Swapped {
 /// A key as a backend saw it.
 #[derive(Clone, Debug)]
 pub struct Seen {
-    /// The record, unless there is none or it has expired. Boxed, to keep futures small.
-    pub record: Option<Box<Record>>,
+    /// The record, unless there is none or it has expired.
+    pub record: Option<Arc<Record>>,
     /// The backend's time.
     pub now: Timestamp,
 }

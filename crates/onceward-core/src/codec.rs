@@ -51,6 +51,17 @@ pub fn decode_next<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> Result<T> {
     Ok(value)
 }
 
+/// The byte string that `encoded` starts with. A short one is found without the decoder.
+#[inline]
+pub fn leading_bytes(mut encoded: &[u8]) -> Result<&[u8]> {
+    match encoded {
+        &[length @ 0..=250, ref rest @ ..] if usize::from(length) <= rest.len() => {
+            Ok(&rest[..length.into()])
+        }
+        _ => decode_next(&mut encoded),
+    }
+}
+
 /// Decodes a value that takes up all of `bytes`.
 pub fn decode<'a, T: Deserialize<'a>>(mut bytes: &'a [u8]) -> Result<T> {
     let value = decode_next(&mut bytes)?;

@@ -52,11 +52,13 @@ impl RecordId {
     }
 
     /// What [`TenantName::prefix`] gives for its tenant.
+    #[inline]
     pub fn tenant_prefix(&self) -> &[u8] {
         Self::tenant_prefix_in(&self.0)
     }
 
     /// The same, for the bytes of a valid id.
+    #[inline]
     pub fn tenant_prefix_in(id: &[u8]) -> &[u8] {
         &id[..LENGTH_BYTES + usize::from(u16::from_be_bytes([id[0], id[1]]))]
     }
@@ -67,6 +69,7 @@ impl RecordId {
     }
 
     /// The key.
+    #[inline]
     pub fn key(&self) -> &[u8] {
         &self.0[self.tenant_prefix().len()..]
     }

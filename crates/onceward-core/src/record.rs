@@ -76,6 +76,7 @@ impl Record {
     }
 
     /// When the owner's hold ends or ended.
+    #[inline]
     pub fn held_until(&self) -> Timestamp {
         match self.state {
             State::Open { lease: None, .. } => Timestamp::NEVER,
@@ -85,11 +86,13 @@ impl Record {
     }
 
     /// Whether an owner holds the key at `now`.
+    #[inline]
     pub fn is_held(&self, now: Timestamp) -> bool {
         self.is_open() && now < self.held_until()
     }
 
     /// From when on the key is new again.
+    #[inline]
     pub fn expires_at(&self) -> Timestamp {
         self.held_until() + self.keep
     }
@@ -103,6 +106,7 @@ impl Record {
     }
 
     /// The last recovery point of unfinished work.
+    #[inline]
     pub fn progress(&self) -> Option<&[u8]> {
         self.unfinished()?.progress.as_deref()
     }
@@ -120,6 +124,7 @@ impl Record {
     }
 
     /// The result of finished work.
+    #[inline]
     pub fn result(&self) -> Option<&[u8]> {
         match &self.state {
             State::Completed(result) | State::Failed(result) => Some(result),
@@ -128,6 +133,7 @@ impl Record {
     }
 
     /// What the record counts against quotas.
+    #[inline]
     pub fn usage(&self) -> Usage {
         let payload = self.result().or(self.progress()).unwrap_or_default();
         let bytes = (self.id.key().len() + payload.len()) as u64;

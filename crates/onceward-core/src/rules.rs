@@ -49,6 +49,7 @@ pub enum Action {
 }
 
 /// Judges a record that has not expired.
+#[inline]
 pub fn judge(record: &Record, now: Timestamp, fingerprint: Fingerprint) -> Verdict {
     match record.state {
         _ if !record.fingerprint.matches(fingerprint) => Verdict::Mismatch,
@@ -60,6 +61,7 @@ pub fn judge(record: &Record, now: Timestamp, fingerprint: Fingerprint) -> Verdi
 }
 
 /// The record that makes `owner` the owner, of a new key or after `abandoned`, and its condition.
+#[inline]
 pub fn claim(request: &Request, owner: Token, abandoned: Option<&Record>) -> (Expect, Record) {
     let inherited = abandoned.and_then(Record::unfinished).cloned();
     let work = inherited.unwrap_or(Unfinished { origin: owner, progress: None });
@@ -79,6 +81,7 @@ pub fn claim(request: &Request, owner: Token, abandoned: Option<&Record>) -> (Ex
 }
 
 /// The write that carries out `action` on an unfinished record, as `version`.
+#[inline]
 pub fn act(record: &Record, version: Version, action: Action) -> Write {
     let mut work = record
         .unfinished()

@@ -39,6 +39,7 @@ impl Standing {
 
 impl Record {
     /// The record without its id and its payload.
+    #[inline]
     pub fn standing(&self) -> Standing {
         Standing {
             version: self.version,

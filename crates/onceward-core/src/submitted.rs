@@ -44,6 +44,7 @@ impl Submitted {
     }
 
     /// The same, for a future that owns its way to the backend.
+    #[inline]
     pub fn poll(
         &mut self,
         backend: &dyn Backend,

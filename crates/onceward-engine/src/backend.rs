@@ -94,13 +94,8 @@ impl Core {
 
     fn stats(&self) -> Result<BackendStats> {
         let (now, storage) = (self.now(), self.archive.storage());
-        let oldest_in = |shard: MutexGuard<'_, Shard>| {
-            let held =
-                shard.hot.iter().filter(|hot| hot.standing.is_some_and(|it| it.is_held(now)));
-            held.filter_map(|hot| shard.hot.record(hot)?.claimed()).min()
-        };
-        let oldest_open_claim =
-            self.shards.each().filter_map(oldest_in).min().map(|at| now.since(at).into());
+        let oldest_claims = self.shards.each().filter_map(|shard| shard.hot.oldest_claim(now));
+        let oldest_open_claim = oldest_claims.min().map(|at| now.since(at).into());
         let first_expired = self.catalog.read().first_expired(now);
         let engine = EngineStats {
             disk_bytes: self.journal.allocated()?

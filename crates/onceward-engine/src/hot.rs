@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use event_listener::Event;
 use hashbrown::HashTable;
-use onceward_core::{Blob, Record, RecordId, Standing, Ticket, codec};
+use onceward_core::{Blob, Record, RecordId, Standing, Ticket, Timestamp, codec};
 
 use crate::log::{Change, Extent, Log, id_in};
 use crate::shard::KeyHash;
@@ -15,7 +15,9 @@ pub(crate) struct Hot {
     home: Home,
     /// `None` for a removal.
     pub(crate) standing: Option<Standing>,
-    pub(crate) ticket: Ticket,
+    ticket: Ticket,
+    /// Kept from the first duplicate for the next.
+    decoded: Option<Arc<Record>>,
     /// Duplicates that wait for this record to change.
     pub(crate) watchers: Option<Event>,
 }
@@ -69,28 +71,43 @@ impl HotKeys {
         self.table.find_mut(hash.for_table(), |hot| self.logs.is_of_key(hot, hash, id.as_bytes()))
     }
 
-    pub(crate) fn record(&self, hot: &Hot) -> Option<Record> {
-        hot.standing.map(|_| decode(self.logs.encoded(hot)))
+    /// The key's record, and the ticket that an answer about it must wait for.
+    pub(crate) fn read(
+        &mut self,
+        hash: KeyHash,
+        id: &RecordId,
+    ) -> Option<(Option<Arc<Record>>, Ticket)> {
+        let Self { table, logs } = self;
+        let hot =
+            table.find_mut(hash.for_table(), |hot| logs.is_of_key(hot, hash, id.as_bytes()))?;
+        if hot.decoded.is_none() && hot.standing.is_some() {
+            hot.decoded = Some(decode(logs.encoded(hot)).into());
+        }
+        Some((hot.decoded.clone(), hot.ticket))
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Hot> {
-        self.table.iter()
+    /// When the owner of the oldest claim that is held at `now` took it.
+    pub(crate) fn oldest_claim(&self, now: Timestamp) -> Option<Timestamp> {
+        let held = self.table.iter().filter(|hot| hot.standing.is_some_and(|it| it.is_held(now)));
+        held.filter_map(|hot| decode(self.logs.encoded(hot)).claimed()).min()
     }
 
-    pub(crate) fn log(&mut self) -> &mut Log {
-        &mut self.logs.open
-    }
-
-    /// Makes `change`, the log's last draft, the newest of `id`. Returns the one before.
-    pub(crate) fn put(&mut self, id: &RecordId, change: Change) -> Option<Hot> {
-        let Change { hash, ticket, standing, .. } = change;
-        let new =
-            Hot { hash, home: Home::Log(change.extent.clone()), standing, ticket, watchers: None };
-        self.logs.open.push(change);
-        if let Some(hot) = self.get_mut(hash, id) {
+    /// Logs a change, and makes it its key's newest. Returns the one before.
+    pub(crate) fn put(
+        &mut self,
+        encoded: &[u8],
+        change: impl FnOnce(Extent) -> Change,
+    ) -> Option<Hot> {
+        let Self { table, logs } = self;
+        let Change { hash, ticket, standing, ref extent, .. } = *logs.open.push(encoded, change);
+        let home = Home::Log(extent.clone());
+        let new = Hot { hash, home, standing, ticket, decoded: None, watchers: None };
+        if let Some(hot) =
+            table.find_mut(hash.for_table(), |hot| logs.is_of_key(hot, hash, id_in(encoded)))
+        {
             return Some(std::mem::replace(hot, new));
         }
-        self.table.insert_unique(hash.for_table(), new, |hot| hot.hash.for_table());
+        table.insert_unique(hash.for_table(), new, |hot| hot.hash.for_table());
         None
     }
 

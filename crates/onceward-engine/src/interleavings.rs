@@ -174,7 +174,7 @@ impl World {
         block_on(self.engine.load(&request(key).id, Caller::Blocking))
             .unwrap()
             .record
-            .map(|record| *record)
+            .map(Arc::unwrap_or_clone)
     }
 
     fn assert_holds(&self, keys: u64) {
@@ -199,6 +199,23 @@ fn group_commit_answers_everyone_after_their_sync() {
             |world| world.engine.step(Step::Seal).unwrap(),
         ],
         |world| assert_eq!(world.engine.0.journal.stats().writes, 2),
+    );
+}
+
+#[test]
+fn a_group_that_lingers_is_flushed_once_earlier_callers_have_resumed() {
+    fn twice<const OWNER: u8>(world: &World) {
+        for (key, caller) in [("first", Caller::Async), ("second", Caller::Blocking)] {
+            world.claim(&format!("{key} of {OWNER}"), OWNER, caller).unwrap().unwrap();
+        }
+    }
+    fn duplicate(world: &World) {
+        world.claim("shared", 9, Caller::Async).unwrap();
+    }
+    explore(
+        |_| {},
+        &[twice::<1>, twice::<2>, duplicate, duplicate, duplicate, duplicate],
+        |world| assert_eq!(world.engine.0.journal.stats().writes, 5),
     );
 }
 

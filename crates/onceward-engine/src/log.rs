@@ -2,6 +2,7 @@
 //!
 //! A write so allocates nothing, and a checkpoint reads memory in order and frees nothing.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use onceward_core::{Standing, Ticket, Write, codec};
@@ -9,7 +10,7 @@ use onceward_core::{Standing, Ticket, Write, codec};
 use crate::archive::BlockKey;
 use crate::shard::KeyHash;
 
-/// A log that grew past this gives its memory back. All shards together keep 16 MiB at most.
+/// A log that grew past this gives its memory back. Each shard has two.
 const KEPT_BYTES_MAX: usize = 32 << 10;
 const KEPT_CHANGES_MAX: usize = 128;
 
@@ -39,29 +40,19 @@ pub(crate) struct Log {
 
 impl Log {
     fn end(&self) -> u64 {
-        self.changes.last().map_or(self.start, |change| change.extent.end)
+        self.start + self.bytes.len() as u64
     }
 
-    /// Encodes a write behind the last change. The next one overwrites it unless it is pushed.
-    pub(crate) fn draft(&mut self, write: &Write) -> Extent {
+    /// Adds the encoding of a change, whose place `change` is told.
+    pub(crate) fn push(
+        &mut self,
+        encoded: &[u8],
+        change: impl FnOnce(Extent) -> Change,
+    ) -> &Change {
         let start = self.end();
-        self.bytes.truncate((start - self.start) as usize);
-        match write.record() {
-            Some(record) => codec::encode_into(record, &mut self.bytes),
-            None => codec::encode_into(write.id(), &mut self.bytes),
-        }
-        start..self.start + self.bytes.len() as u64
-    }
-
-    /// Takes back the draft, which may be large, of a write that was refused.
-    pub(crate) fn discard_draft(&mut self) {
-        self.bytes.truncate((self.end() - self.start) as usize);
-        self.bytes.shrink_to(KEPT_BYTES_MAX.max(2 * self.bytes.len()));
-    }
-
-    /// Keeps the last draft.
-    pub(crate) fn push(&mut self, change: Change) {
-        self.changes.push(change);
+        self.bytes.extend_from_slice(encoded);
+        self.changes.push(change(start..self.end()));
+        &self.changes[self.changes.len() - 1]
     }
 
     pub(crate) fn changes(&self) -> &[Change] {
@@ -96,7 +87,26 @@ impl Log {
     }
 }
 
+/// Lends `work` the write as a log holds it: the record or, for a removal, the id.
+pub(crate) fn with_encoding<T>(write: &Write, work: impl FnOnce(&[u8]) -> T) -> T {
+    thread_local! {
+        /// It stays in the CPU's cache, which the encoder's many small writes need.
+        static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+    }
+    let mut encoded = SCRATCH.try_with(Cell::take).unwrap_or_default();
+    match write.record() {
+        Some(record) => codec::encode_into(record, &mut encoded),
+        None => codec::encode_into(write.id(), &mut encoded),
+    }
+    let done = work(&encoded);
+    if encoded.capacity() <= KEPT_BYTES_MAX {
+        encoded.clear();
+        let _ = SCRATCH.try_with(|scratch| scratch.set(encoded));
+    }
+    done
+}
+
 /// The id that a log's encoding of a record or a removal starts with.
-pub(crate) fn id_in(mut encoded: &[u8]) -> &[u8] {
-    codec::decode_next(&mut encoded).expect("this process encoded it")
+pub(crate) fn id_in(encoded: &[u8]) -> &[u8] {
+    codec::leading_bytes(encoded).expect("this process encoded it")
 }

@@ -1,5 +1,7 @@
 //! Finding a key's newest record, hot or archived.
 
+use std::sync::Arc;
+
 use onceward_core::{Record, RecordId, Result, Seen, Standing, Ticket, Timestamp};
 
 use crate::archive::BlockKey;
@@ -15,7 +17,7 @@ type Place = (BlockHandle, BlockKey);
 pub(crate) struct Located<'a> {
     pub(crate) shard: MutexGuard<'a, Shard>,
     pub(crate) hash: KeyHash,
-    pub(crate) archived: Option<(Place, Box<Record>)>,
+    pub(crate) archived: Option<(Place, Arc<Record>)>,
 }
 
 impl Located<'_> {
@@ -28,14 +30,13 @@ impl Located<'_> {
     }
 
     /// The stored record, expired or not, and the ticket that an answer about it must wait for.
-    pub(crate) fn stored(&self, id: &RecordId) -> (Option<Box<Record>>, Ticket) {
-        match self.shard.hot.get(self.hash, id) {
-            Some(hot) => (self.shard.hot.record(hot).map(Box::new), hot.ticket),
-            None => (self.archived.as_ref().map(|(_, record)| record.clone()), Ticket::default()),
-        }
+    pub(crate) fn stored(&mut self, id: &RecordId) -> (Option<Arc<Record>>, Ticket) {
+        let archived =
+            || (self.archived.as_ref().map(|(_, record)| record.clone()), Ticket::default());
+        self.shard.hot.read(self.hash, id).unwrap_or_else(archived)
     }
 
-    pub(crate) fn seen(&self, id: &RecordId, now: Timestamp) -> (Seen, Ticket) {
+    pub(crate) fn seen(&mut self, id: &RecordId, now: Timestamp) -> (Seen, Ticket) {
         let (stored, ticket) = self.stored(id);
         (Seen { record: stored.filter(|record| now < record.expires_at()), now }, ticket)
     }
@@ -87,7 +88,7 @@ impl Core {
         places: &[Place],
         hash: KeyHash,
         id: &RecordId,
-    ) -> Result<Option<(Place, Box<Record>)>> {
+    ) -> Result<Option<(Place, Arc<Record>)>> {
         let snapshot = self.archive.snapshot()?;
         for &place in places {
             let block = snapshot.listed_block(place.1)?;

@@ -16,6 +16,7 @@ use crate::fs::{Directory, NamedFile};
 use crate::journal::{Backlog, Entry, Image, Journal, JournalFile, Ring, Subject};
 use crate::layout::{self, ARCHIVE, Contents, JOURNAL, RESERVE, in_directory};
 use crate::ledger::Ledger;
+use crate::log::with_encoding;
 use crate::shard::{HashSeed, KeyHash, Shards};
 use crate::sweep::Sweep;
 use crate::sync::{Mutex, RwLock};
@@ -170,8 +171,7 @@ impl Core {
         let usage = |record: Option<&Record>| record.map(Record::usage).unwrap_or_default();
         let (old, new) = (usage(stored.as_deref()), usage(write.record()));
         self.ledger.lock().replace(id.tenant_prefix(), old, new);
-        let extent = located.shard.hot.log().draft(&write);
-        located.install(&write, extent, Ticket::default());
+        with_encoding(&write, |encoded| located.install(&write, encoded, Ticket::default()));
         Ok(true)
     }
 }

@@ -9,7 +9,7 @@ use onceward_core::{
 use crate::engine::Core;
 use crate::hot::Hot;
 use crate::journal::{NewEntry, RowWrite, SubjectKind};
-use crate::log::{Change, Extent};
+use crate::log::{Change, with_encoding};
 use crate::lookup::Located;
 use crate::shard::KeyHash;
 
@@ -63,25 +63,19 @@ impl Core {
         let (mut old, mut new) = (rows.old, rows.new);
         old += stored.map(Standing::usage).unwrap_or_default();
         new += swap.write.record().map(Record::usage).unwrap_or_default();
-        let log = located.shard.hot.log();
-        let extent = log.draft(&swap.write);
         let kind = swap.write.record().map_or(SubjectKind::Remove, |_| SubjectKind::Put);
-        let entry =
-            NewEntry { at: now, kind: Some(kind), subject: log.bytes(&extent), rows: &rows.writes };
-        let ticket = match self.book(swap, &entry, old, new) {
-            Ok(Some(ticket)) => ticket,
-            refused => {
-                let full = JournalFull(entry.bytes_bound());
-                log.discard_draft();
-                return refused.map(|_| Err(full));
+        with_encoding(&swap.write, |subject| {
+            let entry = NewEntry { at: now, kind: Some(kind), subject, rows: &rows.writes };
+            let Some(ticket) = self.book(swap, &entry, old, new)? else {
+                return Ok(Err(JournalFull(entry.bytes_bound())));
+            };
+            if let Some(Hot { watchers: Some(watchers), .. }) =
+                located.install(&swap.write, subject, ticket)
+            {
+                watchers.notify(usize::MAX);
             }
-        };
-        if let Some(Hot { watchers: Some(watchers), .. }) =
-            located.install(&swap.write, extent, ticket)
-        {
-            watchers.notify(usize::MAX);
-        }
-        Ok(Ok(Pending { answer: Swapped::Applied(now), ticket, wrote: true }))
+            Ok(Ok(Pending { answer: Swapped::Applied(now), ticket, wrote: true }))
+        })
     }
 
     /// Checks the quotas, appends and counts, all in one step.
@@ -141,13 +135,13 @@ impl Core {
 }
 
 impl Located<'_> {
-    /// Makes the drafted write the key's newest, unlocks, and returns the hot one before it.
-    pub(crate) fn install(mut self, write: &Write, extent: Extent, ticket: Ticket) -> Option<Hot> {
+    /// Makes the write the key's newest, unlocks, and returns the hot one before it.
+    pub(crate) fn install(mut self, write: &Write, encoded: &[u8], ticket: Ticket) -> Option<Hot> {
         let (hash, standing) = (self.hash, write.record().map(Record::standing));
         let replaces = self.archived.map(|((handle, block), _)| {
             self.shard.unindex(hash, handle);
             block
         });
-        self.shard.hot.put(write.id(), Change { hash, ticket, extent, standing, replaces })
+        self.shard.hot.put(encoded, |extent| Change { hash, ticket, extent, standing, replaces })
     }
 }

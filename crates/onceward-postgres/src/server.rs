@@ -60,7 +60,7 @@ impl Postgres {
     async fn read(&self, id: &RecordId, share: Share) -> Tried<Seen> {
         let row = self.connections.query_as(share, &self.sql.load, &[&id.as_bytes()]).await?.pop();
         let row = row.ok_or_else(no_row)?;
-        Ok(Seen { record: record_in(&row, id)?.map(Box::new), now: time(column(&row, 0)?) })
+        Ok(Seen { record: record_in(&row, id)?.map(Into::into), now: time(column(&row, 0)?) })
     }
 
     /// Runs a statement that returns the server's time if it wrote.

@@ -96,7 +96,7 @@ impl Script {
 fn swapped(id: &RecordId, (now, answer): Answer) -> Tried<Swapped> {
     let record = match answer {
         written if written == WRITTEN => return Ok(Swapped::Applied(now)),
-        Value::BulkString(old) => Some(Box::new(value::record(id, &old)?)),
+        Value::BulkString(old) => Some(value::record(id, &old)?.into()),
         // The second is what RESP3 makes of Lua's `false`.
         Value::Nil | Value::Boolean(false) => None,
         _ => return Err(strange_reply()),

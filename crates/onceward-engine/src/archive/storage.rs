@@ -27,7 +27,7 @@ const SHIFT_BYTES: u64 = SLOTS_BYTES - PAGE_BYTES as u64;
 /// device, so short ones keep claims quick, and long ones get a checkpoint done sooner.
 #[derive(Clone, Copy)]
 pub(crate) enum Pace {
-    Gentle = 64 << 10,
+    Gentle = 256 << 10,
     Hurried = 1 << 20,
 }
 

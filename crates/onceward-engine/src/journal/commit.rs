@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
@@ -15,14 +15,17 @@ use onceward_core::{Caller, EngineStats, Error, ErrorKind, Result, Ticket, Wait}
 use super::entry::NewEntry;
 use super::file::{JournalFile, Ring};
 use super::group::{Header, Position};
-use super::queue::{Backlog, Queue};
+use super::queue::{Backlog, Queue, Writer};
 use crate::config::Durability;
 use crate::fs::SECTOR_BYTES;
-use crate::sync::{AtomicU64, Condvar, Mutex, MutexGuard, wait};
+use crate::sync::{AtomicU64, Condvar, Mutex, MutexGuard, wait, wait_for};
 use crate::telemetry;
 
 /// Room for the padding before and after a group, a seal, and the rest of the tail's sector.
 const SLACK_BYTES: u64 = 4 * SECTOR_BYTES;
+
+/// The longest that a group waits for callers who were answered before it.
+const LINGER_MAX: Duration = Duration::from_millis(1);
 
 thread_local! {
     /// Set while a failure wakes its waiters, which it does with the engine's locks held.
@@ -99,17 +102,18 @@ impl Journal {
     /// does it itself, which saves two thread switches.
     pub(crate) fn submit(&self, caller: Caller) {
         let mut queue = self.queue.lock();
-        if queue.flushing || queue.writer_active || queue.open.is_empty() {
+        if queue.flushing || queue.open.is_empty() {
             return;
         }
-        match caller {
-            Caller::Blocking => self.flush(queue),
-            Caller::Async => self.wake_writer(&mut queue),
+        match (queue.writer, caller, queue.is_ripe()) {
+            (Writer::Active, ..) | (Writer::Lingering, _, false) => {}
+            (Writer::Idle, Caller::Blocking, true) => self.flush(queue),
+            _ => self.wake_writer(&mut queue),
         }
     }
 
     fn wake_writer(&self, queue: &mut Queue) {
-        queue.writer_active = true;
+        queue.writer = Writer::Active;
         self.work_for_writer.notify_one();
     }
 
@@ -117,12 +121,21 @@ impl Journal {
     pub(crate) fn run_writer(&self) {
         let mut queue = self.queue.lock();
         while self.check().is_ok() {
-            queue.writer_active = !queue.flushing && !queue.open.is_empty();
-            if queue.writer_active {
+            if queue.flushing || queue.open.is_empty() {
+                queue.writer = Writer::Idle;
+                queue = wait(&self.work_for_writer, queue);
+            } else if queue.is_ripe() {
+                queue.writer = Writer::Active;
                 self.flush(queue);
                 queue = self.queue.lock();
             } else {
-                queue = wait(&self.work_for_writer, queue);
+                queue.writer = Writer::Lingering;
+                let timed_out;
+                (queue, timed_out) = wait_for(&self.work_for_writer, queue, LINGER_MAX);
+                if timed_out {
+                    // Their futures were dropped, or their executor is stuck.
+                    queue.unresumed = 0;
+                }
             }
         }
     }
@@ -156,9 +169,10 @@ impl Journal {
         if queue.head.0 - queue.tail.0 >= self.ring.capacity / 4 {
             let _ = self.checkpointer.try_send(());
         }
-        if !queue.open.is_empty() && !queue.writer_active {
+        if !queue.open.is_empty() && queue.writer != Writer::Active {
             self.wake_writer(&mut queue);
         }
+        queue.unresumed += queue.flushing_waiters.len() as u64;
         let room = Vec::with_capacity(queue.flushing_waiters.len());
         let waiters = mem::replace(&mut queue.flushing_waiters, room);
         drop(queue);
@@ -237,11 +251,17 @@ impl Journal {
 
     /// Is ready once the ticket's group is durable, or the journal has stopped without it.
     pub(crate) fn poll_durable(&self, wait: &mut Wait, context: &Context<'_>) -> Poll<Result<()>> {
-        if self.is_acknowledged(wait.ticket) {
+        if wait.seat.is_none() && self.is_acknowledged(wait.ticket) {
             return Poll::Ready(Ok(()));
         }
         let queue = &mut *self.queue.lock();
         if self.is_acknowledged(wait.ticket) {
+            if wait.seat.take().is_some() {
+                queue.unresumed = queue.unresumed.saturating_sub(1);
+                if queue.writer == Writer::Lingering && queue.is_ripe() {
+                    self.wake_writer(queue);
+                }
+            }
             return Poll::Ready(Ok(()));
         }
         self.check()?;

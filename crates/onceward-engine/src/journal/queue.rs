@@ -7,6 +7,9 @@ use onceward_core::{EngineStats, Ticket};
 use super::entry::{NewEntry, RowWrite};
 use super::group::{HEADER_BYTES, Header, Position};
 
+/// So few are soon running, and are not worth a timer.
+const FEW_CALLERS: u64 = 2;
+
 /// Acknowledged writes that the archive does not have yet. Their records are in the shards' logs.
 #[derive(Default)]
 pub(crate) struct Backlog {
@@ -40,6 +43,17 @@ impl Group {
     }
 }
 
+/// What the writer thread is doing.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Writer {
+    #[default]
+    Idle,
+    /// It lets the open group grow, and wakes by itself.
+    Lingering,
+    /// It is awake, or was told to wake.
+    Active,
+}
+
 #[derive(Default)]
 pub(super) struct Queue {
     pub(super) open: Group,
@@ -50,8 +64,9 @@ pub(super) struct Queue {
     /// The ticket of the last group whose flush began.
     pub(super) started: Ticket,
     pub(super) flushing: bool,
-    /// Whether the writer thread is awake or was told to wake.
-    pub(super) writer_active: bool,
+    pub(super) writer: Writer,
+    /// Callers that were woken with their answer, and have not had a core to take it yet.
+    pub(super) unresumed: u64,
     /// The end of the last group whose flush began.
     pub(super) head: Position,
     /// The head when the last sync began. No later group may touch a sector before it.
@@ -66,6 +81,12 @@ pub(super) struct Queue {
 }
 
 impl Queue {
+    /// Whether to flush the open group now. While many callers wait for a core, those answered
+    /// next would only queue behind them, and each sync takes CPU time from them all.
+    pub(super) fn is_ripe(&self) -> bool {
+        self.unresumed <= FEW_CALLERS || self.open.writes >= 2 * self.unresumed
+    }
+
     pub(super) fn begin_group(&mut self, group: &mut Group) -> Header {
         group.bytes.resize(group.bytes.len().max(HEADER_BYTES), 0);
         // Relaxed groups lie end to end, but a torn write must not reach a sector that was synced.

@@ -16,7 +16,7 @@ pub struct Snapshot(pub onceward_core::Record, pub Timestamp);
 
 impl From<Record> for Snapshot {
     fn from(record: Record) -> Self {
-        Self(*record.inner, record.read_at)
+        Self((*record.inner).clone(), record.read_at)
     }
 }
 

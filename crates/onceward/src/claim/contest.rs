@@ -1,5 +1,6 @@
 //! Bidding for a key until there is an answer.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
@@ -33,7 +34,7 @@ pub(super) struct Contest {
 pub(super) struct Bid {
     token: Token,
     lease: Lease,
-    abandoned: Option<Box<Record>>,
+    abandoned: Option<Arc<Record>>,
 }
 
 impl Contest {
@@ -87,7 +88,7 @@ impl Contest {
         }
     }
 
-    async fn changes_in_time(&self, held: Box<Record>, deadline: &mut Delay) -> bool {
+    async fn changes_in_time(&self, held: Arc<Record>, deadline: &mut Delay) -> bool {
         let changed = self.store.0.backend.changed(&held);
         let timed_out = async {
             deadline.await;
@@ -100,7 +101,7 @@ impl Contest {
         .await
     }
 
-    fn submit(&mut self, abandoned: Option<Box<Record>>) -> Result<Sent> {
+    fn submit(&mut self, abandoned: Option<Arc<Record>>) -> Result<Sent> {
         let store = &self.store.0;
         store.open_claims.enter()?;
         let lease = Lease::starting_now(self.lease, store);

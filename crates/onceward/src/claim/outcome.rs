@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use onceward_core::{Record, Timestamp};
@@ -25,7 +26,7 @@ pub enum Outcome {
 
 /// A stored result. `Debug` does not show its bytes.
 #[derive(Clone)]
-pub struct Stored(pub(crate) Box<Record>);
+pub struct Stored(pub(crate) Arc<Record>);
 
 impl Stored {
     /// The result, as its owner stored it.

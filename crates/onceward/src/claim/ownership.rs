@@ -138,7 +138,7 @@ impl Ownership {
             };
             let Swapped::Refused(seen) = store.swap(swap, caller).await? else { return Ok(()) };
             // A later write of this same owner got there first, and it holds all that this one did.
-            let overtaken = |record: Box<Record>| {
+            let overtaken = |record: Arc<Record>| {
                 record.version.token == this.claimed.version.token && record.is_held(seen.now)
             };
             if seen.record.is_some_and(overtaken) { Ok(()) } else { Err(this.lost()) }

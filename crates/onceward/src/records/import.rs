@@ -121,7 +121,8 @@ impl Store {
 
 impl Shared {
     fn restorable(&self, Record { inner, read_at }: Record) -> Result<onceward_core::Record> {
-        let record = rules::lapse(&inner, read_at).unwrap_or(*inner);
+        let record =
+            rules::lapse(&inner, read_at).unwrap_or_else(|| std::sync::Arc::unwrap_or_clone(inner));
         let limits = self.settings.limits;
         let checked = || {
             limits.check_tenant(record.id.tenant())?;

@@ -36,7 +36,7 @@ impl Tenant {
                     .map(|record| {
                         Swap::new(
                             Expect::Version(record.inner.version),
-                            Write::Remove(record.inner.id),
+                            Write::Remove(record.inner.id.clone()),
                         )
                     })
                     .map(|swap| tenant.store.0.swap(swap, Caller::Async))

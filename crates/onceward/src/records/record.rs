@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use onceward_core::{Fingerprint, State, Timestamp};
@@ -6,7 +7,7 @@ use onceward_core::{Fingerprint, State, Timestamp};
 /// A key's record as it was when read. `Debug` shows neither its result nor its progress.
 #[derive(Clone)]
 pub struct Record {
-    pub(crate) inner: Box<onceward_core::Record>,
+    pub(crate) inner: Arc<onceward_core::Record>,
     pub(crate) read_at: Timestamp,
 }
 
@@ -25,7 +26,7 @@ pub enum Status {
 }
 
 impl Record {
-    pub(crate) fn new(inner: impl Into<Box<onceward_core::Record>>, read_at: Timestamp) -> Self {
+    pub(crate) fn new(inner: impl Into<Arc<onceward_core::Record>>, read_at: Timestamp) -> Self {
         Self { inner: inner.into(), read_at }
     }
 
