@@ -121,7 +121,6 @@ impl Builder {
             let connections = Connections::new(&self.url, roots, self.pool_size, timeout)?;
             Ok(Postgres {
                 connections,
-                batches: Default::default(),
                 sql: Statements::new(&table),
                 table,
                 create_table: self.create_table,

@@ -2,11 +2,13 @@ use onceward_core::{
     Blob, Cursor, Error, ErrorKind, Expect, Page, Record, RecordId, Scan, Seen, Swap, Swapped,
     TenantName, Timestamp,
 };
-use onceward_remote::{Condition, Fault, Server, Tallied, Tally, Tried, read_record};
+use onceward_remote::{
+    Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
+};
 use tokio_postgres::Row;
 use tokio_postgres::types::FromSql;
 
-use crate::batch::Batches;
+use crate::batch;
 use crate::connection::{Connections, Parameter, Share, no_row};
 use crate::fault;
 use crate::schema::Table;
@@ -17,7 +19,6 @@ const CLAIMS_PER_CONNECTION: usize = 8;
 
 pub(crate) struct Postgres {
     pub(crate) connections: Connections,
-    pub(crate) batches: Batches,
     pub(crate) table: Table,
     pub(crate) create_table: bool,
     pub(crate) sql: Statements,
@@ -102,11 +103,22 @@ impl Server for Postgres {
         self.read(id, Share::All).await
     }
 
-    async fn swap(&self, swap: &Swap) -> Tried<Swapped> {
-        match self.write(swap).await? {
-            Some(now) => Ok(Swapped::Applied(now)),
-            None => Box::pin(self.look_and_write(swap)).await,
+    async fn swap(&self, swap: &Swap, prospect: Prospect) -> Tried<Swapped> {
+        if prospect == Prospect::Open
+            && let Some(now) = self.write_alone(swap).await?
+        {
+            return Ok(Swapped::Applied(now));
         }
+        self.look_and_write(swap).await
+    }
+
+    fn lane(&self, swap: &Swap) -> Option<Lane> {
+        batch::lane(swap)
+    }
+
+    async fn swap_many(&self, swaps: &[&Swap]) -> Tried<Vec<Option<Swapped>>> {
+        let written = self.write_batch(swaps).await?;
+        Ok(written.into_iter().map(|at| at.map(Swapped::Applied)).collect())
     }
 
     async fn scan(&self, scan: &Scan) -> Tried<Page> {

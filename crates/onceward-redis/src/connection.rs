@@ -11,8 +11,8 @@ use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, InfoDict, RedisError,
-    RedisResult, RetryMethod, Value,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, InfoDict, Pipeline,
+    RedisError, RedisResult, RetryMethod, Value,
 };
 
 /// Calls that may wait for the connection's writer before their senders do.
@@ -23,6 +23,22 @@ const PIPELINE_CALLS: usize = 4096;
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize,
 )]
 pub(crate) struct Slot(pub(crate) u16);
+
+/// Where in a cluster a command goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Node<'a> {
+    OfKey(&'a str),
+    OfSlot(Slot),
+}
+
+impl Node<'_> {
+    fn routing(self) -> SingleNodeRoutingInfo {
+        SingleNodeRoutingInfo::SpecificNode(match self {
+            Self::OfKey(name) => Route::with_key(name, SlotAddr::Master),
+            Self::OfSlot(Slot(slot)) => Route::new(slot, SlotAddr::Master),
+        })
+    }
+}
 
 #[derive(Clone)]
 pub(crate) enum Link {
@@ -107,44 +123,49 @@ impl Connector {
         *self.link.lock() = None;
     }
 
-    /// Sends a command to the node of its key, or to the node that serves `slot`.
-    pub(crate) async fn send<T: FromRedisValue>(
-        &self,
-        command: &Cmd,
-        slot: Option<Slot>,
-    ) -> Tried<T> {
-        self.try_send(command, slot).await?.map_err(fault)
+    pub(crate) async fn send<T: FromRedisValue>(&self, command: Cmd, node: Node<'_>) -> Tried<T> {
+        self.try_send(command, node).await?.map_err(fault)
     }
 
     /// The same, for a caller that looks at the server's error itself.
     pub(crate) async fn try_send<T: FromRedisValue>(
         &self,
-        command: &Cmd,
-        slot: Option<Slot>,
+        command: Cmd,
+        node: Node<'_>,
     ) -> Tried<RedisResult<T>> {
         let link = self.link().await?;
-        let reply = match (Link::clone(&link), slot) {
-            (Link::Single(mut single), _) => command.query_async(&mut single).await,
-            (Link::Cluster(mut cluster), None) => command.query_async(&mut cluster).await,
-            (Link::Cluster(mut cluster), Some(Slot(slot))) => {
-                let node = SingleNodeRoutingInfo::SpecificNode(Route::new(slot, SlotAddr::Master));
-                let reply =
-                    Box::pin(cluster.route_command(command.clone(), RoutingInfo::SingleNode(node)))
-                        .await;
-                reply
-                    .and_then(Value::extract_error)
-                    .and_then(|value| Ok(T::from_redis_value(value)?))
+        let reply = match Link::clone(&link) {
+            Link::Single(mut single) => single.send_packed_command(&command).await,
+            Link::Cluster(mut cluster) => {
+                cluster.route_command(command, RoutingInfo::SingleNode(node.routing())).await
             }
         };
-        // After a failover, the same address may lead to the new primary. A cluster mends itself.
-        if let (Err(error), Link::Single(_)) = (&reply, &*link)
+        let reply = reply.and_then(Value::extract_error);
+        Ok(self.noting_faults(&link, reply).and_then(|value| Ok(T::from_redis_value(value)?)))
+    }
+
+    /// Sends commands in one round trip. One that the server refuses has its error for a reply.
+    pub(crate) async fn send_all(&self, commands: Pipeline, node: Node<'_>) -> Tried<Vec<Value>> {
+        let (link, count) = (self.link().await?, commands.len());
+        let replies = match Link::clone(&link) {
+            Link::Single(mut single) => single.send_packed_commands(&commands, 0, count).await,
+            Link::Cluster(mut cluster) => {
+                cluster.route_pipeline(commands, 0, count, node.routing()).await
+            }
+        };
+        self.noting_faults(&link, replies).map_err(fault)
+    }
+
+    /// After a failover, the same address may lead to the new primary. A cluster mends itself.
+    fn noting_faults<T>(&self, link: &Arc<Link>, reply: RedisResult<T>) -> RedisResult<T> {
+        if let (Err(error), Link::Single(_)) = (&reply, &**link)
             && (error.is_io_error()
                 || error.is_unrecoverable_error()
                 || error.code() == Some("READONLY"))
         {
-            self.link.lock().take_if(|current| Arc::ptr_eq(current, &link));
+            self.link.lock().take_if(|current| Arc::ptr_eq(current, link));
         }
-        Ok(reply)
+        reply
     }
 }
 

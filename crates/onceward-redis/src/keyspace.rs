@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
 use onceward_core::{Blob, Cursor, Error, ErrorKind, RecordId, Scan, TenantName, Timestamp, codec};
-use onceward_remote::Tried;
-use redis::{InfoDict, Value, cmd};
+use onceward_remote::{Lane, Tried};
+use redis::{Cmd, InfoDict, Value, cmd};
 use serde::{Deserialize, Serialize};
 
-use crate::connection::{Link, Slot};
+use crate::batch::Lanes;
+use crate::connection::{Link, Node, Slot};
 use crate::server::Redis;
 use crate::value::{HEAD_BYTES, Head};
 
@@ -38,14 +39,22 @@ pub(crate) struct Step {
     pub(crate) position: Position,
 }
 
+pub(crate) struct Primaries {
+    /// One slot of each.
+    pub(crate) nodes: Vec<Slot>,
+    pub(crate) lanes: Lanes,
+    /// A text that changes when slots move or a node fails over.
+    layout: String,
+}
+
 impl Redis {
-    /// One slot of each primary, and a text that changes when slots move or a node fails over.
-    pub(crate) async fn primaries(&self) -> Tried<(Vec<Slot>, String)> {
+    pub(crate) async fn primaries(&self) -> Tried<Primaries> {
         if matches!(*self.connector.link().await?, Link::Single(_)) {
-            return Ok((vec![Slot(0)], String::new()));
+            let lanes = Lanes([(Slot(0), Lane(0))].into());
+            return Ok(Primaries { nodes: vec![Slot(0)], lanes, layout: String::new() });
         }
         let ranges: Vec<Vec<Value>> =
-            self.connector.send(cmd("CLUSTER").arg("SLOTS"), Some(Slot(0))).await?;
+            self.connector.send(cmd("CLUSTER").arg("SLOTS").clone(), Node::OfSlot(Slot(0))).await?;
         let mut owners = BTreeMap::new();
         for range in &ranges {
             // Each range is its first slot, its last, and its primary's address, port and id.
@@ -54,14 +63,20 @@ impl Redis {
             }
         }
         let primaries: BTreeMap<_, _> = owners.iter().map(|(slot, id)| (id, *slot)).collect();
-        Ok((primaries.into_values().collect(), format!("{owners:?}")))
+        let lanes = Lanes(owners.iter().map(|(slot, id)| (*slot, Lane(primaries[id].0))).collect());
+        Ok(Primaries {
+            nodes: primaries.into_values().collect(),
+            lanes,
+            layout: format!("{owners:?}"),
+        })
     }
 
-    /// The same, with a text that also changes when a node restarts and so reorders its keys.
+    /// The primaries, with a text that also changes when a node restarts and so reorders its keys.
     async fn layout(&self) -> Tried<(Vec<Slot>, String)> {
-        let (nodes, mut layout) = self.primaries().await?;
+        let Primaries { nodes, mut layout, .. } = self.primaries().await?;
         for &node in &nodes {
-            let info: InfoDict = self.connector.send(cmd("INFO").arg("server"), Some(node)).await?;
+            let info: InfoDict =
+                self.connector.send(cmd("INFO").arg("server").clone(), Node::OfSlot(node)).await?;
             layout.extend(info.get::<String>("run_id"));
         }
         Ok((nodes, layout))
@@ -93,8 +108,9 @@ impl Redis {
             };
             let mut scan = cmd("SCAN");
             scan.arg(position.cursor).arg("MATCH").arg(self.prefix.pattern(tenant));
+            scan.arg("COUNT").arg(Scan::PAGE_RECORDS);
             let (cursor, names): (u64, Vec<Vec<u8>>) =
-                self.connector.send(scan.arg("COUNT").arg(Scan::PAGE_RECORDS), Some(node)).await?;
+                self.connector.send(scan, Node::OfSlot(node)).await?;
             position.cursor = cursor;
             position.nodes.pop_if(|_| cursor == 0);
             for name in names {
@@ -105,7 +121,7 @@ impl Redis {
             return Err(void().into());
         }
         let (seconds, micros): (u64, u64) =
-            self.connector.send(&cmd("TIME"), Some(Slot(0))).await?;
+            self.connector.send(cmd("TIME"), Node::OfSlot(Slot(0))).await?;
         let now = Timestamp::from_micros(seconds * 1_000_000 + micros);
         let heads = try_join_all(ids.into_iter().map(|id| self.head(id))).await?;
         let heads = heads.into_iter().flatten().filter(|(_, head)| head.is_live(now)).collect();
@@ -113,13 +129,9 @@ impl Redis {
     }
 
     async fn head(&self, id: RecordId) -> Tried<Option<(RecordId, Head)>> {
-        let mut read = cmd("GETRANGE");
-        read.arg(self.prefix.name(&id)).arg(0).arg(HEAD_BYTES - 1);
-        let bytes: Vec<u8> = self.connector.send(&read, None).await?;
-        if bytes.is_empty() {
-            return Ok(None);
-        }
-        let head = Head::of(&id, &bytes)?;
-        Ok(Some((id, head)))
+        let read = |name: &str| Cmd::getrange(name, 0, HEAD_BYTES as isize - 1);
+        let bytes = self.read_stamped(&id, read).await?.filter(|bytes| !bytes.is_empty());
+        let head = bytes.map(|bytes| Head::of(&id, &bytes)).transpose()?;
+        Ok(head.map(|head| (id, head)))
     }
 }

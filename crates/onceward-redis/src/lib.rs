@@ -16,6 +16,7 @@
 //! and `maxmemory-policy noeviction`. Even then, replication is asynchronous: **a failover can lose
 //! acknowledged writes**, and their work can run twice. For payments, prefer `onceward-postgres`.
 
+mod batch;
 mod builder;
 mod connection;
 mod keyspace;

@@ -6,6 +6,8 @@
 use onceward_core::{Error, ErrorKind, RecordId, Result, TenantName};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encode};
 
+use crate::connection::Slot;
+
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 pub(crate) struct Prefix(String);
@@ -29,6 +31,11 @@ impl Prefix {
             name.extend(encode(part));
         }
         name
+    }
+
+    /// As a cluster computes it for a name without braces.
+    pub(crate) fn slot(&self, id: &RecordId) -> Slot {
+        Slot(crc16::State::<crc16::XMODEM>::calculate(self.name(id).as_bytes()) % 16_384)
     }
 
     pub(crate) fn pattern(&self, tenant: Option<&TenantName>) -> String {

@@ -5,13 +5,15 @@ use futures_util::future::try_join_all;
 use onceward_core::{
     Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
 };
-use onceward_remote::{Condition, Fault, Server, Tallied, Tally, Tried};
-use redis::{InfoDict, cmd};
+use onceward_remote::{Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried};
+use parking_lot::RwLock;
+use redis::{Cmd, InfoDict, Value, cmd};
 
-use crate::connection::{Connector, Slot};
-use crate::keyspace::Step;
+use crate::batch::Lanes;
+use crate::connection::{Connector, Node, Slot};
+use crate::keyspace::{Primaries, Step};
 use crate::names::Prefix;
-use crate::script::{Script, strange_reply};
+use crate::script::{Script, strange_reply, swapped};
 use crate::value::{self, Arguments};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
@@ -26,21 +28,36 @@ pub(crate) struct Redis {
     pub(crate) connector: Connector,
     pub(crate) prefix: Prefix,
     eviction: Eviction,
+    pub(crate) lanes: RwLock<Lanes>,
     /// Its write is refused when the server's memory is full.
     admit: Script,
     /// The same script, which lets admitted work finish all the same.
-    finish: Script,
+    pub(crate) finish: Script,
 }
 
 impl Redis {
     pub(crate) fn new(connector: Connector, prefix: Prefix, eviction: Eviction) -> Self {
         let (admit, finish) = (Script::new(""), Script::new("#!lua flags=allow-oom"));
-        Self { connector, prefix, eviction, admit, finish }
+        Self { connector, prefix, eviction, lanes: RwLock::default(), admit, finish }
+    }
+
+    /// Runs `GET` or `GETRANGE`. Only the script can tell when a fresh claim was written.
+    pub(crate) async fn read_stamped(
+        &self,
+        id: &RecordId,
+        read: impl FnOnce(&str) -> Cmd,
+    ) -> Tried<Option<Vec<u8>>> {
+        let name = self.prefix.name(id);
+        let found: Option<Vec<u8>> = self.connector.send(read(&name), Node::OfKey(&name)).await?;
+        if !found.as_deref().is_some_and(value::is_unstamped) {
+            return Ok(found);
+        }
+        let (_, stamped) = self.finish.run(&self.connector, (name, Arguments::read())).await?;
+        Ok(if let Value::BulkString(stamped) = stamped { Some(stamped) } else { None })
     }
 
     async fn get(&self, id: &RecordId) -> Tried<Option<Record>> {
-        let found: Option<Vec<u8>> =
-            self.connector.send(cmd("GET").arg(self.prefix.name(id)), None).await?;
+        let found = self.read_stamped(id, |name| Cmd::get(name)).await?;
         Ok(found.map(|found| value::record(id, &found)).transpose()?)
     }
 
@@ -68,7 +85,7 @@ impl Redis {
         let unfit = |why: String| {
             Err(Error::new(ErrorKind::Unsupported, format!("the Redis server {why}")).into())
         };
-        let info: InfoDict = self.connector.send(&cmd("INFO"), Some(node)).await?;
+        let info: InfoDict = self.connector.send(cmd("INFO"), Node::OfSlot(node)).await?;
         let field = |name| info.get::<String>(name).unwrap_or_default();
         let (version, policy) = (field("redis_version"), field("maxmemory_policy"));
         if version.split('.').next().and_then(|major| major.parse().ok()) < Some(7u32) {
@@ -88,7 +105,7 @@ impl Redis {
         let mut config = cmd("CONFIG");
         config.arg("GET").arg("appendfsync").arg("no-appendfsync-on-rewrite");
         let config =
-            self.connector.try_send::<HashMap<String, String>>(&config, Some(node)).await?;
+            self.connector.try_send::<HashMap<String, String>>(config, Node::OfSlot(node)).await?;
         let config = config.unwrap_or_default();
         let is = |name: &str, wanted: &str| config.get(name).is_some_and(|value| value == wanted);
         let synced = field("aof_enabled") == "1"
@@ -111,20 +128,31 @@ impl Server for Redis {
     const NAME: &'static str = "Redis";
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
-        let read = || (self.prefix.name(id), Arguments::read());
-        match self.finish.run(&self.connector, id, read).await? {
+        let read = (self.prefix.name(id), Arguments::read());
+        match swapped(id, self.finish.run(&self.connector, read).await?)? {
             Swapped::Refused(seen) => Ok(seen),
             Swapped::Applied(_) => Err(strange_reply()),
         }
     }
 
-    async fn swap(&self, swap: &Swap) -> Tried<Swapped> {
+    async fn swap(&self, swap: &Swap, _: Prospect) -> Tried<Swapped> {
         if swap.admits() {
             self.recheck().await?;
         }
-        let script = if swap.admits() { &self.admit } else { &self.finish };
-        let id = swap.write.id();
-        script.run(&self.connector, id, || (self.prefix.name(id), Arguments::of(swap))).await
+        let (script, id) =
+            (if swap.admits() { &self.admit } else { &self.finish }, swap.write.id());
+        swapped(id, script.run(&self.connector, (self.prefix.name(id), Arguments::of(swap))).await?)
+    }
+
+    fn lane(&self, swap: &Swap) -> Option<Lane> {
+        self.lane_of(swap)
+    }
+
+    async fn swap_many(&self, swaps: &[&Swap]) -> Tried<Vec<Option<Swapped>>> {
+        if swaps.iter().any(|swap| swap.admits()) {
+            self.recheck().await?;
+        }
+        self.swap_together(swaps).await
     }
 
     async fn scan(&self, scan: &Scan) -> Tried<Page> {
@@ -163,7 +191,8 @@ impl Server for Redis {
     }
 
     async fn check(&self) -> Tried<Condition> {
-        let nodes = self.primaries().await?.0;
+        let Primaries { nodes, lanes, .. } = self.primaries().await?;
+        *self.lanes.write() = lanes;
         let nodes = try_join_all(nodes.into_iter().map(|node| self.check_node(node))).await?;
         let synced = nodes.iter().all(|node| node.synced);
         Ok(Condition { synced, refusal: nodes.into_iter().find_map(|node| node.refusal) })

@@ -3,6 +3,9 @@
 //! A value is a head and a row's body. The head holds `written_at`, the version's token and step,
 //! `held_for`, `kept_for`, `claimed_at`, `bytes` and a byte for `unfinished`. Numbers are
 //! big-endian doubles, because those are Lua's; a missing one is -1.
+//!
+//! A fresh claim is written without a script, and so without the server's time. In place of
+//! `written_at` it has a negative number, which gives that time when added to the key's expiry.
 
 use onceward_core::{
     Error, ErrorKind, Expect, Record, RecordId, Result, Span, Swap, Timestamp, Token, Version,
@@ -48,6 +51,13 @@ impl Arguments {
         }
     }
 
+    /// The whole value, for a `SET` with `PX`.
+    pub(crate) fn unstamped_value(&self) -> Vec<u8> {
+        // The server rounds its time down to a millisecond, and no lease may end early.
+        let before_expiry = (self.expiry_ms - 1) * 1000;
+        [&(-(before_expiry as f64)).to_be_bytes()[..], &self.value].concat()
+    }
+
     fn new(code: u8, expected: Option<Version>, row: Option<Row>) -> Self {
         let written_at = row.as_ref().and_then(|row| row.written_at).map(Timestamp::as_micros);
         let mut condition = Vec::with_capacity(33);
@@ -72,11 +82,21 @@ fn not_a_record(id: &RecordId) -> Error {
     Error::new(ErrorKind::Damaged, format!("the value of {id:?} is not a record"))
 }
 
+pub(crate) fn is_unstamped(value: &[u8]) -> bool {
+    value.first_chunk().is_some_and(|first| f64::from_be_bytes(*first) < 0.0)
+}
+
 pub(crate) struct Head([u8; HEAD_BYTES]);
 
 impl Head {
     pub(crate) fn of(id: &RecordId, value: &[u8]) -> Result<Self> {
-        value.first_chunk().copied().map(Self).ok_or_else(|| not_a_record(id))
+        // The script stamps all that it returns, unless someone has taken the key's expiry away.
+        value
+            .first_chunk()
+            .filter(|_| !is_unstamped(value))
+            .copied()
+            .map(Self)
+            .ok_or_else(|| not_a_record(id))
     }
 
     fn number(&self, offset: usize) -> Option<u64> {

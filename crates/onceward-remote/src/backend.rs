@@ -5,17 +5,18 @@ use std::time::{Duration, SystemTime};
 use futures_timer::Delay;
 use onceward::{Op, Store, internal};
 use onceward_core::{
-    Backend, BackendStats, BoxFuture, Caller, Error, ErrorKind, Expect, Page, Quota, Record,
-    RecordId, Reply, Result, Scan, Seen, Span, Submitted, Swap, Swapped, TenantName, Timestamp,
-    Usage, Write, ready,
+    Backend, BackendStats, BoxFuture, Caller, Error, ErrorKind, Page, Quota, Record, RecordId,
+    Reply, Result, Scan, Seen, Span, Submitted, Swap, TenantName, Timestamp, Usage, ready,
 };
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::Semaphore;
 
+use crate::batch::Batcher;
 use crate::census::Census;
 use crate::order::Order;
 use crate::retry::Tries;
 use crate::runtime::Runtime;
+use crate::write::Call;
 use crate::{Server, Settings, Timeout, Tried};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
@@ -26,14 +27,15 @@ const CENSUS_WAIT: Duration = Duration::from_millis(250);
 pub struct Remote<S>(Arc<Shared<S>>);
 
 /// Each call holds one, so the runtime lives until the last is over.
-struct Shared<S> {
-    server: S,
-    runtime: Runtime,
+pub(crate) struct Shared<S> {
+    pub(crate) server: S,
+    pub(crate) runtime: Runtime,
     lease: Span,
-    timeout: Timeout,
+    pub(crate) timeout: Timeout,
     cap: Quota,
-    order: Order,
-    claim_places: Option<Semaphore>,
+    pub(crate) order: Order,
+    pub(crate) batcher: Batcher<Box<Call>>,
+    pub(crate) claim_places: Option<Arc<Semaphore>>,
     /// None is taken until a quota or the stats need one.
     census: Mutex<Option<Census>>,
     census_turn: tokio::sync::Mutex<()>,
@@ -50,7 +52,8 @@ pub fn connect<S: Server>(
             (settings.checked()?, internal::backend_settings(&settings.store)?);
         let server = make(timeout)?;
         let remote = Remote(Arc::new(Shared {
-            claim_places: server.concurrent_claims().map(Semaphore::new),
+            claim_places: server.concurrent_claims().map(|count| Semaphore::new(count).into()),
+            batcher: Batcher::new(),
             server,
             runtime: Runtime::start()?,
             lease,
@@ -87,6 +90,10 @@ async fn sweep_regularly<S: Server>(shared: Weak<Shared<S>>) -> Result<()> {
     }
 }
 
+fn closed<T: Send + 'static>() -> Reply<T> {
+    ready(Err(Error::new(ErrorKind::Closed, "the store is closed")))
+}
+
 impl<S: Server> Remote<S> {
     /// The driver.
     pub fn server(&self) -> &S {
@@ -103,7 +110,7 @@ impl<S: Server> Remote<S> {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         if self.0.closed.load(SeqCst) {
-            return ready(Err(Error::new(ErrorKind::Closed, "the store is closed")));
+            return closed();
         }
         Box::pin(self.0.runtime.spawn(work(self.0.clone())))
     }
@@ -148,11 +155,19 @@ impl<S: Server> Shared<S> {
         Ok(())
     }
 
-    async fn freshen_for_quota(self: &Arc<Self>) {
+    /// A stale one will do while a new one is being taken.
+    fn is_census_due(&self) -> bool {
         let stale = self.census.lock().as_ref().map(Census::is_stale);
-        if stale == Some(false) || (stale.is_some() && self.census_turn.try_lock().is_err()) {
-            return;
-        }
+        stale.is_none_or(|stale| stale && self.census_turn.try_lock().is_ok())
+    }
+
+    pub(crate) fn needs_census(&self, swap: &Swap) -> bool {
+        let is_bound = !(swap.quota.is_unlimited() && self.cap.is_unlimited());
+        swap.admits() && is_bound && self.is_census_due()
+    }
+
+    pub(crate) async fn freshen_for_quota(self: &Arc<Self>) {
+        let has_one = self.census.lock().is_some();
         let this = self.clone();
         let refreshed = self.runtime.spawn(async move {
             if let Err(error) = this.refresh_census(|census| !census.is_stale()).await {
@@ -162,29 +177,14 @@ impl<S: Server> Shared<S> {
             }
             Ok(())
         });
-        let patience = if stale.is_some() { CENSUS_WAIT } else { self.timeout.for_one_try() };
+        let patience = if has_one { CENSUS_WAIT } else { self.timeout.for_one_try() };
         if !matches!(tokio::time::timeout(patience, refreshed).await, Ok(Ok(()))) {
             // Until a count is in, this replica's own writes are all that is known.
             self.census.lock().get_or_insert_with(Census::starting_now);
         }
     }
 
-    /// Waits for half the time-out at most, so that a claim that goes on has a whole try left.
-    async fn place_for(&self, swap: &Swap) -> Result<Option<SemaphorePermit<'_>>> {
-        let Some(places) = self.claim_places.as_ref().filter(|_| swap.admits()) else {
-            return Ok(None);
-        };
-        let place = tokio::time::timeout(self.timeout.for_one_try(), places.acquire()).await;
-        let behind = |_| {
-            Error::new(
-                ErrorKind::Unavailable,
-                format!("{} is down or too far behind to take a claim", S::NAME),
-            )
-        };
-        place.map(Result::ok).map_err(behind)
-    }
-
-    fn reserve(&self, swap: &Swap) -> Result<()> {
+    pub(crate) fn reserve(&self, swap: &Swap) -> Result<()> {
         let Some(census) = &mut *self.census.lock() else { return Ok(()) };
         if swap.admits() {
             census.admit(swap, self.cap)?;
@@ -193,32 +193,9 @@ impl<S: Server> Shared<S> {
         Ok(())
     }
 
-    async fn swap(self: &Arc<Self>, swap: &Swap, mut tries: Tries) -> Result<Swapped> {
-        if swap.admits() && !(swap.quota.is_unlimited() && self.cap.is_unlimited()) {
-            Box::pin(self.freshen_for_quota()).await;
-        }
-        let _place = self.place_for(swap).await?;
-        if let Err(at_quota) = self.reserve(swap) {
-            // Replays go on.
-            let seen =
-                Box::pin(tries.run(&self.server, || self.server.load(swap.write.id()))).await?;
-            let is_new_work =
-                swap.expect.is_met(seen.record.as_deref().map(Record::standing), seen.now);
-            return if is_new_work { Err(at_quota) } else { Ok(Swapped::Refused(seen)) };
-        }
-        let swapped = tries.run(&self.server, || self.server.swap(swap)).await;
-        if !matches!(swapped, Ok(Swapped::Applied(_)))
-            && let Some(census) = &mut *self.census.lock()
-        {
+    pub(crate) fn unreserve(&self, swap: &Swap) {
+        if let Some(census) = &mut *self.census.lock() {
             census.take_back(swap);
-        }
-        // A removal leaves no version to recognise. Cluster drivers also resend without a word.
-        let may_be_resent = tries.lost_a_reply || matches!(swap.expect, Expect::Held(_));
-        match (swapped.map_err(|error| tries.of_write(error))?, &swap.write) {
-            (Swapped::Refused(Seen { record: None, now }), Write::Remove(_)) if may_be_resent => {
-                Ok(Swapped::Applied(now))
-            }
-            (swapped, _) => Ok(swapped),
         }
     }
 }
@@ -234,12 +211,7 @@ impl<S: Server> Backend for Remote<S> {
     }
 
     fn swap(&self, swap: Swap, _: Caller) -> Submitted {
-        let (turn, tries) = (self.0.order.write(&swap), Tries::starting_now(self.0.timeout));
-        self.call(|shared| async move {
-            turn.wait().await;
-            shared.swap(&swap, tries).await
-        })
-        .into()
+        if self.0.closed.load(SeqCst) { closed() } else { self.0.submit(swap) }.into()
     }
 
     fn scan(&self, scan: Scan) -> Reply<Page> {
@@ -286,7 +258,7 @@ impl<S: Server> Backend for Remote<S> {
     fn health(&self) -> Reply<()> {
         self.call(|shared| async move {
             shared.retrying(|| shared.server.check()).await?.refusal.map_or(Ok(()), Err)?;
-            if !shared.cap.is_unlimited() {
+            if !shared.cap.is_unlimited() && shared.is_census_due() {
                 shared.freshen_for_quota().await;
             }
             let total = shared.census.lock().as_ref().map(|census| census.total);

@@ -12,9 +12,9 @@ mod row;
 mod runtime;
 mod server;
 mod settings;
+mod write;
 
 pub use backend::{Remote, connect};
-pub use batch::Batcher;
 pub use row::{Row, Tallied, read_record};
-pub use server::{Condition, Fault, Server, Tally, Tried};
+pub use server::{Condition, Fault, Lane, Prospect, Server, Tally, Tried};
 pub use settings::{Settings, Timeout};

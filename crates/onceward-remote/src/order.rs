@@ -74,6 +74,10 @@ async fn wait_for(calls: impl IntoIterator<Item = &Done>) {
 }
 
 impl Turn {
+    pub(crate) fn is_first(&self) -> bool {
+        self.after.iter().all(Option::is_none)
+    }
+
     pub(crate) async fn wait(&self) {
         let [own, owners] = &self.after;
         wait_for(own).await;

@@ -2,6 +2,7 @@
 
 use onceward_core::{Error, ErrorKind, Result, Uncertain};
 use tokio::runtime::{self, Builder};
+use tokio::task::JoinHandle;
 
 /// The thread ends when this is dropped, which may happen on that very thread.
 pub(crate) struct Runtime(Option<runtime::Runtime>);
@@ -21,13 +22,25 @@ impl Runtime {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        // Boxed, because tokio copies a future several times on its way into a task.
-        let task = self.0.as_ref().expect("present until dropped").spawn(Box::pin(work));
-        async {
-            let failed = |_| Error::new(ErrorKind::Unavailable, "the driver failed").uncertain();
-            task.await.map_err(failed)?
-        }
+        let task = self.start_task(work);
+        async { task.await.map_err(|_| driver_failed())? }
     }
+
+    pub(crate) fn detach(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.start_task(work);
+    }
+
+    fn start_task<F: Future<Output: Send> + Send + 'static>(
+        &self,
+        work: F,
+    ) -> JoinHandle<F::Output> {
+        // Boxed, because tokio copies a future several times on its way into a task.
+        self.0.as_ref().expect("present until dropped").spawn(Box::pin(work))
+    }
+}
+
+pub(crate) fn driver_failed() -> Error {
+    Error::new(ErrorKind::Unavailable, "the driver failed").uncertain()
 }
 
 impl Drop for Runtime {

@@ -44,6 +44,19 @@ pub struct Condition {
     pub refusal: Option<Error>,
 }
 
+/// Swaps of one lane can share a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lane(pub u16);
+
+/// What is known of a swap that goes alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prospect {
+    /// Nothing.
+    Open,
+    /// A batch did not write it, so something is likely in its way.
+    Doubtful,
+}
+
 /// A driver. Each call is one try, which may be dropped at any point.
 pub trait Server: Send + Sync + 'static {
     /// The kind of server, for errors. Its URL is never shown: it may hold a password.
@@ -58,7 +71,16 @@ pub trait Server: Send + Sync + 'static {
     fn load(&self, id: &RecordId) -> impl Future<Output = Tried<Seen>> + Send;
 
     /// Writes a key if it is as expected, and otherwise reads it. Quotas are not its concern.
-    fn swap(&self, swap: &Swap) -> impl Future<Output = Tried<Swapped>> + Send;
+    fn swap(&self, swap: &Swap, prospect: Prospect) -> impl Future<Output = Tried<Swapped>> + Send;
+
+    /// Where a swap may join others, unless it must go alone.
+    fn lane(&self, swap: &Swap) -> Option<Lane>;
+
+    /// Tries swaps of one lane together. Each gets its answer in order, or `None` to go on alone.
+    fn swap_many(
+        &self,
+        swaps: &[&Swap],
+    ) -> impl Future<Output = Tried<Vec<Option<Swapped>>>> + Send;
 
     /// Reads a page.
     fn scan(&self, scan: &Scan) -> impl Future<Output = Tried<Page>> + Send;

@@ -1,0 +1,162 @@
+//! The path of a swap: wait its turn, pass the quotas, try in a batch, and then alone.
+//!
+//! Most have nothing to wait for and are settled by their batch, so they cost no task or timer.
+
+use std::sync::Arc;
+
+use onceward_core::{Error, ErrorKind, Expect, Record, Reply, Result, Seen, Swap, Swapped, Write};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use crate::backend::Shared;
+use crate::batch::Opened;
+use crate::order::Turn;
+use crate::retry::{Tries, try_once};
+use crate::runtime::driver_failed;
+use crate::{Prospect, Server};
+
+/// A larger write would only delay the others in a batch.
+const BATCHED_BYTES_MAX: u64 = 8 << 10;
+
+pub(crate) struct Call {
+    swap: Swap,
+    turn: Turn,
+    tries: Tries,
+    place: Option<OwnedSemaphorePermit>,
+    reply: oneshot::Sender<Result<Swapped>>,
+}
+
+impl Call {
+    fn answer(self, swapped: Result<Swapped>) {
+        // First, so that the caller's next write finds nothing in its way.
+        drop((self.turn, self.place));
+        let _ = self.reply.send(swapped);
+    }
+}
+
+impl<S: Server> Shared<S> {
+    pub(crate) fn submit(self: &Arc<Self>, swap: Swap) -> Reply<Swapped> {
+        let (reply, replied) = oneshot::channel();
+        let (turn, tries) = (self.order.write(&swap), Tries::starting_now(self.timeout));
+        let mut call = Box::new(Call { swap, turn, tries, place: None, reply });
+        if self.admit_at_once(&mut call) {
+            self.send(call);
+        } else {
+            self.runtime.detach(self.clone().admit(call));
+        }
+        Box::pin(async { replied.await.map_err(|_| driver_failed())? })
+    }
+
+    fn admit_at_once(&self, call: &mut Call) -> bool {
+        if !call.turn.is_first() || self.needs_census(&call.swap) {
+            return false;
+        }
+        if let Some(places) = self.claim_places.as_ref().filter(|_| call.swap.admits()) {
+            let Ok(place) = places.clone().try_acquire_owned() else { return false };
+            call.place = Some(place);
+        }
+        self.reserve(&call.swap).is_ok()
+    }
+
+    async fn admit(self: Arc<Self>, mut call: Box<Call>) {
+        call.turn.wait().await;
+        if self.needs_census(&call.swap) {
+            self.freshen_for_quota().await;
+        }
+        if let Err(behind) = self.take_place(&mut call).await {
+            return call.answer(Err(behind));
+        }
+        let Err(at_quota) = self.reserve(&call.swap) else { return self.send(call) };
+        // Replays go on.
+        let Call { swap, tries, .. } = &mut *call;
+        let seen = tries.run(&self.server, || self.server.load(swap.write.id())).await;
+        let swapped = seen.and_then(|seen| {
+            let is_new_work =
+                swap.expect.is_met(seen.record.as_deref().map(Record::standing), seen.now);
+            if is_new_work { Err(at_quota) } else { Ok(Swapped::Refused(seen)) }
+        });
+        call.answer(swapped);
+    }
+
+    /// Waits for half the time-out at most, so that a claim that goes on has a whole try left.
+    async fn take_place(&self, call: &mut Call) -> Result<()> {
+        let wanted = call.swap.admits() && call.place.is_none();
+        let Some(places) = self.claim_places.clone().filter(|_| wanted) else { return Ok(()) };
+        let place = tokio::time::timeout(self.timeout.for_one_try(), places.acquire_owned()).await;
+        let behind = |_| {
+            let message = format!("{} is down or too far behind to take a claim", S::NAME);
+            Error::new(ErrorKind::Unavailable, message)
+        };
+        call.place = place.map_err(behind)?.ok();
+        Ok(())
+    }
+
+    fn send(self: &Arc<Self>, call: Box<Call>) {
+        let bytes = call.swap.write.record().map_or(0, |record| record.usage().bytes);
+        match (bytes <= BATCHED_BYTES_MAX).then(|| self.server.lane(&call.swap)).flatten() {
+            None => self.send_alone(call, Prospect::Open),
+            Some(lane) => {
+                if let Some(opened) = self.batcher.join(lane, call) {
+                    self.runtime.detach(self.clone().lead(opened));
+                }
+            }
+        }
+    }
+
+    async fn lead(self: Arc<Self>, opened: Opened<Box<Call>>) {
+        let (mut calls, place) = opened.close().await;
+        // One that is short of time must neither overrun nor cut the others' try short.
+        for late in calls.extract_if(.., |call| !call.tries.has_a_whole_try()) {
+            self.send_alone(late, Prospect::Open);
+        }
+        if calls.is_empty() {
+            return;
+        }
+        let swaps: Vec<_> = calls.iter().map(|call| &call.swap).collect();
+        let tried = try_once(&self.server, self.timeout, self.server.swap_many(&swaps)).await;
+        drop(place);
+        match tried {
+            Ok(settled) => {
+                for (call, swapped) in calls.into_iter().zip(settled) {
+                    match swapped {
+                        Some(swapped) => self.finish(*call, Ok(swapped)),
+                        None => self.send_alone(call, Prospect::Doubtful),
+                    }
+                }
+            }
+            // One write may be the cause. Each goes on alone, and finds out.
+            Err(fault) => {
+                for mut call in calls {
+                    call.tries.note(&fault);
+                    self.send_alone(call, Prospect::Open);
+                }
+            }
+        }
+    }
+
+    fn send_alone(self: &Arc<Self>, mut call: Box<Call>, prospect: Prospect) {
+        let this = self.clone();
+        self.runtime.detach(async move {
+            let Call { swap, tries, .. } = &mut *call;
+            let swapped = tries.run(&this.server, || this.server.swap(swap, prospect)).await;
+            this.finish(*call, swapped);
+        });
+    }
+
+    fn finish(&self, call: Call, swapped: Result<Swapped>) {
+        let Call { swap, tries, .. } = &call;
+        if !matches!(swapped, Ok(Swapped::Applied(_))) {
+            self.unreserve(swap);
+        }
+        // A removal leaves no version to recognise. Cluster drivers also resend without a word.
+        let may_be_resent = tries.lost_a_reply || matches!(swap.expect, Expect::Held(_));
+        let swapped = match (swapped.map_err(|error| tries.of_write(error)), &swap.write) {
+            (Ok(Swapped::Refused(Seen { record: None, now })), Write::Remove(_))
+                if may_be_resent =>
+            {
+                Ok(Swapped::Applied(now))
+            }
+            (swapped, _) => swapped,
+        };
+        call.answer(swapped);
+    }
+}
