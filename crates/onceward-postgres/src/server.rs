@@ -94,6 +94,8 @@ impl Postgres {
 
 impl Server for Postgres {
     const NAME: &'static str = "PostgreSQL";
+    /// One for the server to work on while the other travels.
+    const BATCHES_IN_FLIGHT: usize = 2;
 
     async fn prepare(&self) -> Tried<()> {
         self.table.set_up(&self.connections, self.create_table).await

@@ -126,6 +126,8 @@ impl Redis {
 
 impl Server for Redis {
     const NAME: &'static str = "Redis";
+    /// The server gives one sync to all that has reached it, so to hold a batch back only delays it.
+    const BATCHES_IN_FLIGHT: usize = 1024;
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
         let read = (self.prefix.name(id), Arguments::read());

@@ -53,7 +53,7 @@ pub fn connect<S: Server>(
         let server = make(timeout)?;
         let remote = Remote(Arc::new(Shared {
             claim_places: server.concurrent_claims().map(|count| Semaphore::new(count).into()),
-            batcher: Batcher::new(),
+            batcher: Batcher::new(S::BATCHES_IN_FLIGHT),
             server,
             runtime: Runtime::start()?,
             lease,

@@ -10,9 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use crate::Lane;
 
 const WRITES_MAX: usize = 64;
-/// One for the server to work on while the other travels.
-const BATCHES_IN_FLIGHT: usize = 2;
-/// After this a batch goes all the same, so that two that are stuck hold up no other.
+/// After this a batch goes all the same, so that those that are stuck hold up no other.
 const PATIENCE: Duration = Duration::from_millis(10);
 
 /// Empty once it has left.
@@ -24,23 +22,26 @@ struct Queue<W> {
 }
 
 /// Gathers writes, lane by lane. A lone write waits for nothing.
-pub(crate) struct Batcher<W>(Mutex<BTreeMap<Lane, Queue<W>>>);
+pub(crate) struct Batcher<W> {
+    lanes: Mutex<BTreeMap<Lane, Queue<W>>>,
+    batches_in_flight: usize,
+}
 
 /// A batch that others may still join. Whoever holds it must send it.
 pub(crate) struct Opened<W>(Queue<W>);
 
 impl<W> Batcher<W> {
-    pub(crate) fn new() -> Self {
-        Self(Mutex::default())
+    pub(crate) fn new(batches_in_flight: usize) -> Self {
+        Self { lanes: Mutex::default(), batches_in_flight }
     }
 
     /// Adds `write` to the lane's open batch, or else returns a new one.
     #[must_use]
     pub(crate) fn join(&self, lane: Lane, write: W) -> Option<Opened<W>> {
-        let mut lanes = self.0.lock();
+        let mut lanes = self.lanes.lock();
         let Queue { open, places } = lanes.entry(lane).or_insert_with(|| Queue {
             open: Members::default(),
-            places: Semaphore::new(BATCHES_IN_FLIGHT).into(),
+            places: Semaphore::new(self.batches_in_flight).into(),
         });
         if let mut members = open.lock()
             && (1..WRITES_MAX).contains(&members.len())
@@ -76,19 +77,20 @@ mod tests {
 
     use super::*;
 
+    const IN_FLIGHT: usize = 2;
     const LANE: Lane = Lane(0);
 
     #[tokio::test]
     async fn a_lone_write_waits_for_nothing() {
-        let closing = pin!(Batcher::new().join(LANE, 7).unwrap().close());
+        let closing = pin!(Batcher::new(IN_FLIGHT).join(LANE, 7).unwrap().close());
         let polled = closing.poll(&mut Context::from_waker(Waker::noop()));
         assert!(matches!(polled, Poll::Ready((writes, Some(_place))) if writes == [7]));
     }
 
     #[tokio::test]
     async fn writes_behind_stuck_batches_go_together_up_to_the_limit() {
-        let (batcher, mut stuck) = (Batcher::new(), Vec::new());
-        for _ in 0..BATCHES_IN_FLIGHT {
+        let (batcher, mut stuck) = (Batcher::new(IN_FLIGHT), Vec::new());
+        for _ in 0..IN_FLIGHT {
             stuck.push(batcher.join(LANE, 0).unwrap().close().await);
         }
         let mut sent = Vec::new();
@@ -100,7 +102,7 @@ mod tests {
 
     #[tokio::test]
     async fn lanes_are_apart() {
-        let batcher = Batcher::new();
+        let batcher = Batcher::new(IN_FLIGHT);
         let [even, odd] = [0, 1].map(|n| batcher.join(Lane(n), n).unwrap());
         assert!((2..6).all(|n| batcher.join(Lane(n % 2), n).is_none()));
         assert_eq!([even.close().await.0, odd.close().await.0], [[0, 2, 4], [1, 3, 5]]);
@@ -108,7 +110,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_batch_that_is_dropped_drops_its_writes_and_takes_no_more() {
-        let (batcher, write) = (Batcher::new(), Arc::new(()));
+        let (batcher, write) = (Batcher::new(IN_FLIGHT), Arc::new(()));
         let opened = batcher.join(LANE, write.clone());
         assert!(batcher.join(LANE, write.clone()).is_none());
         drop(opened);

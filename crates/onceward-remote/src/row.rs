@@ -26,7 +26,7 @@ pub struct Row {
     pub unfinished: bool,
     /// What it counts against a quota of bytes.
     pub bytes: u64,
-    /// The format version, a checksum and the record.
+    /// The format version, a checksum of the record, and the record without its id.
     pub body: Vec<u8>,
 }
 
@@ -44,6 +44,7 @@ impl Row {
         codec::encode_into(record, &mut body);
         let checksum = xxh3_64(&body[HEAD_BYTES..]);
         body[1..HEAD_BYTES].copy_from_slice(&checksum.to_le_bytes());
+        body.drain(HEAD_BYTES..HEAD_BYTES + codec::encode(&record.id).len());
         let kept_for = held_for.unwrap_or_default().as_micros() + record.keep.as_micros();
         Some(Self {
             version: record.version,
@@ -61,17 +62,17 @@ impl Row {
 /// The record in a row's body, which must be `id`'s.
 pub fn read_record(id: &RecordId, written_at: Timestamp, body: &[u8]) -> Result<Record> {
     let damaged = || Error::new(ErrorKind::Damaged, format!("the record of {id:?} is damaged"));
-    let ([version, checksum @ ..], encoded) =
+    let ([version, checksum @ ..], rest) =
         body.split_first_chunk::<HEAD_BYTES>().ok_or_else(damaged)?;
-    if xxh3_64(encoded).to_le_bytes() != *checksum || *version < FORMAT_VERSION {
+    let encoded = [&codec::encode(id), rest].concat();
+    if xxh3_64(&encoded).to_le_bytes() != *checksum || *version < FORMAT_VERSION {
         return Err(damaged());
     }
     if *version > FORMAT_VERSION {
         let message = format!("a newer release wrote {id:?}, in format {version}");
         return Err(Error::new(ErrorKind::NewerFormat, message));
     }
-    let record = Record { written_at, ..codec::decode(encoded)? };
-    if record.id == *id { Ok(record) } else { Err(damaged()) }
+    Ok(Record { written_at, ..codec::decode(&encoded)? })
 }
 
 /// A live record in a census.

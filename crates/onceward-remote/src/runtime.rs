@@ -1,8 +1,9 @@
 //! A thread for the driver, so that callers need no runtime and their stalls renew no lease late.
 
+use std::time::Duration;
+
 use onceward_core::{Error, ErrorKind, Result, Uncertain};
 use tokio::runtime::{self, Builder};
-use tokio::task::JoinHandle;
 
 /// The thread ends when this is dropped, which may happen on that very thread.
 pub(crate) struct Runtime(Option<runtime::Runtime>);
@@ -13,7 +14,14 @@ impl Runtime {
         let mut builder = Builder::new_multi_thread();
         let runtime = builder.worker_threads(1).thread_name("onceward-driver").enable_all().build();
         let failed = |error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}"));
-        runtime.map(Some).map(Self).map_err(failed)
+        let runtime = runtime.map_err(failed)?;
+        // A timer that becomes the earliest costs two system calls. With this one, no time-out does.
+        runtime.spawn(async {
+            loop {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+        Ok(Self(Some(runtime)))
     }
 
     /// Starts `work` now. Dropping the returned future does not stop it.
@@ -22,20 +30,17 @@ impl Runtime {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let task = self.start_task(work);
+        // Boxed, because tokio copies a future several times on its way into a task.
+        let task = self.handle().spawn(Box::pin(work));
         async { task.await.map_err(|_| driver_failed())? }
     }
 
     pub(crate) fn detach(&self, work: impl Future<Output = ()> + Send + 'static) {
-        self.start_task(work);
+        self.handle().spawn(work);
     }
 
-    fn start_task<F: Future<Output: Send> + Send + 'static>(
-        &self,
-        work: F,
-    ) -> JoinHandle<F::Output> {
-        // Boxed, because tokio copies a future several times on its way into a task.
-        self.0.as_ref().expect("present until dropped").spawn(Box::pin(work))
+    fn handle(&self) -> &runtime::Handle {
+        self.0.as_ref().expect("present until dropped").handle()
     }
 }
 

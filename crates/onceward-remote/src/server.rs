@@ -62,6 +62,9 @@ pub trait Server: Send + Sync + 'static {
     /// The kind of server, for errors. Its URL is never shown: it may hold a password.
     const NAME: &'static str;
 
+    /// How many batches of one lane may be on their way before the next waits, and grows.
+    const BATCHES_IN_FLIGHT: usize;
+
     /// Gets the server ready for its first call.
     fn prepare(&self) -> impl Future<Output = Tried<()>> + Send {
         async { Ok(()) }

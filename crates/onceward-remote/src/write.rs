@@ -112,7 +112,9 @@ impl<S: Server> Shared<S> {
             return;
         }
         let swaps: Vec<_> = calls.iter().map(|call| &call.swap).collect();
-        let tried = try_once(&self.server, self.timeout, self.server.swap_many(&swaps)).await;
+        // Boxed here, so that the task, which the caller's thread allocates, is small.
+        let tried =
+            try_once(&self.server, self.timeout, Box::pin(self.server.swap_many(&swaps))).await;
         drop(place);
         match tried {
             Ok(settled) => {
