@@ -9,9 +9,9 @@ use onceward_remote::{Lane, Tried};
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 
 use crate::connection::{Link, Node, Slot};
-use crate::script::{self, Call, strange_reply};
+use crate::script::strange_reply;
 use crate::server::Redis;
-use crate::value::{self, Arguments, Head};
+use crate::value::{self, Head};
 
 /// Which node serves the slots from each on. It is only a guess at what may travel together, and
 /// while it is empty each write goes alone.
@@ -24,11 +24,9 @@ fn is_fresh_claim(swap: &Swap) -> bool {
 
 impl Redis {
     pub(crate) fn lane_of(&self, swap: &Swap) -> Option<Lane> {
-        if swap.admits() && !is_fresh_claim(swap) {
-            return None;
-        }
-        // A removal by version could not tell, after a cluster's resend, that it was its own.
-        if matches!((swap.expect, &swap.write), (Expect::Version(_), Write::Remove(_))) {
+        if !is_fresh_claim(swap)
+            && !matches!((swap.expect, &swap.write), (Expect::Held(_), Write::Put(_)))
+        {
             return None;
         }
         let lanes = &self.lanes.read().0;
@@ -38,52 +36,77 @@ impl Redis {
 
     pub(crate) async fn swap_together(&self, swaps: &[&Swap]) -> Tried<Vec<Option<Swapped>>> {
         let is_cluster = matches!(*self.connector.link().await?, Link::Cluster(_));
-        let call = |swap: &&Swap| (self.prefix.name(swap.write.id()), Arguments::of(swap));
-        let (claims, others): (Vec<&Swap>, Vec<&Swap>) =
+        let (claims, held): (Vec<&Swap>, Vec<&Swap>) =
             swaps.iter().partition(|swap| is_fresh_claim(swap));
-        let calls: Vec<Call> = claims.iter().chain(&others).map(call).collect();
-        let (sets, scripted) = calls.split_at(claims.len());
         // A cluster keeps a script to one slot.
-        let runs = scripted.chunks(if is_cluster { 1 } else { usize::MAX });
+        let runs = held.chunks(if is_cluster { 1 } else { usize::MAX });
 
-        let mut pipeline = Pipeline::with_capacity(calls.len() + 1);
-        for command in sets.iter().map(set).chain(runs.clone().map(|run| self.finish.by_hash(run)))
-        {
-            pipeline.add_command(command);
+        let mut pipeline = Pipeline::with_capacity(2 * swaps.len() + 1);
+        for claim in &claims {
+            let (name, (value, expiry)) =
+                (self.prefix.name(claim.write.id()), value::of(&claim.write));
+            let mut set = Cmd::with_capacity(7, name.len() + value.len() + 32);
+            set.arg("SET").arg(&name).arg(value).arg("NX").arg("GET").arg(expiry.option());
+            let mut expiry = Cmd::with_capacity(2, name.len() + 16);
+            expiry.arg("PEXPIRETIME").arg(name);
+            pipeline.add_command(set).add_command(expiry);
         }
-        if !sets.is_empty() {
-            pipeline.cmd("TIME");
+        for run in runs.clone() {
+            pipeline.add_command(self.held_command(run));
         }
-        let node = Node::OfKey(calls.first().map_or("", |(name, _)| name));
-        let mut replies = self.connector.send_all(pipeline, node).await.inspect_err(|_| {
-            // Slots may have moved. The next check learns where to.
-            if is_cluster {
-                *self.lanes.write() = Lanes::default();
-            }
-        })?;
+        pipeline.cmd("TIME");
+        let slot = swaps
+            .first()
+            .filter(|_| is_cluster)
+            .map_or(Slot(0), |swap| self.prefix.slot(swap.write.id()));
+        let mut replies =
+            self.connector.send_all(pipeline, Node::OfSlot(slot)).await.inspect_err(|_| {
+                // Slots may have moved. The next check learns where to.
+                if is_cluster {
+                    *self.lanes.write() = Lanes::default();
+                }
+            })?;
 
-        let now = if sets.is_empty() { Timestamp::default() } else { time(replies.pop())? };
-        let mut replies = replies.into_iter();
-        let claimed =
-            claims.iter().zip(&mut replies).map(|(swap, old)| claimed(swap.write.id(), old, now));
-        let mut claimed = claimed.collect::<Vec<_>>().into_iter();
-        let mut answers = runs.zip(replies).flat_map(|(run, reply)| {
-            let mut answers = script::answers(reply).unwrap_or_default().into_iter();
-            run.iter().map(move |_| answers.next())
+        let now = time(replies.pop())?;
+        let (of_claims, of_runs) =
+            replies.split_at_checked(2 * claims.len()).ok_or_else(strange_reply)?;
+        let mut of_claims = of_claims.chunks(2);
+        let mut written = runs.zip(of_runs).flat_map(|(run, reply)| {
+            let digits = self.digits(reply);
+            (0..run.len()).map(|index| digits.get(index) == Some(&b'1'))
         });
-        let mut settle = |swap: &Swap| match is_fresh_claim(swap) {
-            true => claimed.next()?,
-            false => script::swapped(swap.write.id(), answers.next()??).ok(),
+        let settle = |swap: &&Swap| match is_fresh_claim(swap) {
+            true => claimed(swap.write.id(), of_claims.next()?, now),
+            false => written.next()?.then_some(Swapped::Applied(now)),
         };
-        Ok(swaps.iter().map(|swap| settle(swap)).collect())
+        Ok(swaps.iter().map(settle).collect())
     }
-}
 
-fn set((name, arguments): &Call) -> Cmd {
-    let mut set = Cmd::with_capacity(7, name.len() + arguments.value.len() + 64);
-    set.arg("SET").arg(name).arg(arguments.unstamped_value());
-    set.arg("NX").arg("GET").arg("PX").arg(arguments.expiry_ms);
-    set
+    fn held_command(&self, swaps: &[&Swap]) -> Cmd {
+        let mut command = Cmd::with_capacity(3 + 3 * swaps.len(), 640 * swaps.len());
+        command.arg("EVALSHA").arg(&self.held.hash).arg(swaps.len());
+        for swap in swaps {
+            command.arg(self.prefix.name(swap.write.id()));
+        }
+        for swap in swaps {
+            let (value, expiry) = value::of(&swap.write);
+            command.arg(value).arg(expiry.option().1);
+        }
+        command
+    }
+
+    /// The reply of `held.lua`. An error means that it wrote nothing.
+    fn digits<'a>(&self, reply: &'a Value) -> &'a [u8] {
+        match reply {
+            Value::BulkString(digits) => return digits,
+            // The next check teaches it again.
+            Value::ServerError(error) if error.code() == "NOSCRIPT" => {
+                *self.connector.checked_at.lock() = None;
+            }
+            _ => {}
+        }
+        &[]
+    }
 }
 
 fn time(reply: Option<Value>) -> Tried<Timestamp> {
@@ -92,13 +115,15 @@ fn time(reply: Option<Value>) -> Tried<Timestamp> {
     Ok(Timestamp::from_micros(seconds * 1_000_000 + micros))
 }
 
-/// `now` is from just after the `SET`. That will not do for a lease, which the script must judge.
-fn claimed(id: &RecordId, old: Value, now: Timestamp) -> Option<Swapped> {
-    let old = match old {
-        Value::Nil => return Some(Swapped::Applied(now)),
-        Value::BulkString(old) => old,
+/// The expiry and `now` are from just after the `SET`. That will do for a finished record, which
+/// does not change, but only `swap.lua` can judge a lease.
+fn claimed(id: &RecordId, replies: &[Value], now: Timestamp) -> Option<Swapped> {
+    let (old, expires_ms) = match replies {
+        [Value::Nil, _] => return Some(Swapped::Applied(now)),
+        [Value::BulkString(old), Value::Int(expires_ms)] => (old, *expires_ms),
         _ => return None,
     };
-    Head::of(id, &old).ok().filter(|head| !head.is_unfinished() && head.is_live(now))?;
-    Some(Swapped::Refused(Seen { record: Some(value::record(id, &old).ok()?.into()), now }))
+    Head::of(id, old, expires_ms).ok().filter(|head| !head.is_unfinished() && head.is_live(now))?;
+    let record = value::record(id, old, expires_ms).ok()?;
+    Some(Swapped::Refused(Seen { record: Some(record.into()), now }))
 }

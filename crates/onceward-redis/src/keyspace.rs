@@ -5,13 +5,17 @@ use std::collections::BTreeMap;
 use futures_util::future::try_join_all;
 use onceward_core::{Blob, Cursor, Error, ErrorKind, RecordId, Scan, TenantName, Timestamp, codec};
 use onceward_remote::{Lane, Tried};
-use redis::{Cmd, InfoDict, Value, cmd};
+use redis::{InfoDict, RedisResult, Value, cmd};
 use serde::{Deserialize, Serialize};
 
 use crate::batch::Lanes;
-use crate::connection::{Link, Node, Slot};
+use crate::connection::{Link, Node, Slot, fault};
+use crate::script::strange_reply;
 use crate::server::Redis;
 use crate::value::{HEAD_BYTES, Head};
+
+/// What `PEXPIRETIME` says of one.
+const NO_SUCH_KEY: i64 = -2;
 
 /// Where a walk stands.
 #[derive(Default, Serialize, Deserialize)]
@@ -129,9 +133,18 @@ impl Redis {
     }
 
     async fn head(&self, id: RecordId) -> Tried<Option<(RecordId, Head)>> {
-        let read = |name: &str| Cmd::getrange(name, 0, HEAD_BYTES as isize - 1);
-        let bytes = self.read_stamped(&id, read).await?.filter(|bytes| !bytes.is_empty());
-        let head = bytes.map(|bytes| Head::of(&id, &bytes)).transpose()?;
-        Ok(head.map(|head| (id, head)))
+        let (name, mut read) = (self.prefix.name(&id), redis::pipe());
+        read.getrange(&name, 0, HEAD_BYTES as isize - 1).pexpire_time(&name);
+        let replies = self.connector.send_all(read, Node::OfKey(&name)).await?;
+        let replies: RedisResult<Vec<_>> = replies.into_iter().map(Value::extract_error).collect();
+        let [Value::BulkString(bytes), Value::Int(expires_ms)] = &replies.map_err(fault)?[..]
+        else {
+            return Err(strange_reply());
+        };
+        if bytes.is_empty() || *expires_ms == NO_SUCH_KEY {
+            return Ok(None);
+        }
+        let head = Head::of(&id, bytes, *expires_ms)?;
+        Ok(Some((id, head)))
     }
 }

@@ -1,20 +1,21 @@
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::try_join_all;
 use onceward_core::{
-    Cursor, Error, ErrorKind, Page, Record, RecordId, Scan, Seen, Swap, Swapped, TenantName,
+    Cursor, Error, ErrorKind, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName,
 };
 use onceward_remote::{Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried};
 use parking_lot::RwLock;
-use redis::{Cmd, InfoDict, Value, cmd};
+use redis::{InfoDict, Value, cmd};
 
 use crate::batch::Lanes;
 use crate::connection::{Connector, Node, Slot};
 use crate::keyspace::{Primaries, Step};
 use crate::names::Prefix;
-use crate::script::{Script, strange_reply, swapped};
-use crate::value::{self, Arguments};
+use crate::script::{Script, strange_reply};
+use crate::value::Arguments;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -32,33 +33,15 @@ pub(crate) struct Redis {
     /// Its write is refused when the server's memory is full.
     admit: Script,
     /// The same script, which lets admitted work finish all the same.
-    pub(crate) finish: Script,
+    finish: Script,
+    pub(crate) held: Script,
 }
 
 impl Redis {
     pub(crate) fn new(connector: Connector, prefix: Prefix, eviction: Eviction) -> Self {
-        let (admit, finish) = (Script::new(""), Script::new("#!lua flags=allow-oom"));
-        Self { connector, prefix, eviction, lanes: RwLock::default(), admit, finish }
-    }
-
-    /// Runs `GET` or `GETRANGE`. Only the script can tell when a fresh claim was written.
-    pub(crate) async fn read_stamped(
-        &self,
-        id: &RecordId,
-        read: impl FnOnce(&str) -> Cmd,
-    ) -> Tried<Option<Vec<u8>>> {
-        let name = self.prefix.name(id);
-        let found: Option<Vec<u8>> = self.connector.send(read(&name), Node::OfKey(&name)).await?;
-        if !found.as_deref().is_some_and(value::is_unstamped) {
-            return Ok(found);
-        }
-        let (_, stamped) = self.finish.run(&self.connector, (name, Arguments::read())).await?;
-        Ok(if let Value::BulkString(stamped) = stamped { Some(stamped) } else { None })
-    }
-
-    async fn get(&self, id: &RecordId) -> Tried<Option<Record>> {
-        let found = self.read_stamped(id, |name| Cmd::get(name)).await?;
-        Ok(found.map(|found| value::record(id, &found)).transpose()?)
+        let (admit, finish) = (Script::swap(""), Script::swap("#!lua flags=allow-oom"));
+        let held = Script::new(include_str!("held.lua").into());
+        Self { connector, prefix, eviction, lanes: RwLock::default(), admit, finish, held }
     }
 
     /// A restart or a failover may lead to a server that evicts. One claim now and then finds out.
@@ -101,6 +84,10 @@ impl Redis {
             self.connector.disconnect();
             return Err(Fault::NotReached("it is a replica".into()));
         }
+        // If the node will not learn it, each write goes alone.
+        let mut teach = cmd("EVAL");
+        teach.arg(&self.held.source).arg(0);
+        let _ = self.connector.try_send::<Value>(teach, Node::OfSlot(node)).await?;
         // Hosted services often forbid CONFIG, and then nothing is known.
         let mut config = cmd("CONFIG");
         config.arg("GET").arg("appendfsync").arg("no-appendfsync-on-rewrite");
@@ -130,8 +117,11 @@ impl Server for Redis {
     const BATCHES_IN_FLIGHT: usize = 1024;
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
-        let read = (self.prefix.name(id), Arguments::read());
-        match swapped(id, self.finish.run(&self.connector, read).await?)? {
+        match self
+            .finish
+            .run(&self.connector, (id, &self.prefix.name(id)), Arguments::read())
+            .await?
+        {
             Swapped::Refused(seen) => Ok(seen),
             Swapped::Applied(_) => Err(strange_reply()),
         }
@@ -143,7 +133,7 @@ impl Server for Redis {
         }
         let (script, id) =
             (if swap.admits() { &self.admit } else { &self.finish }, swap.write.id());
-        swapped(id, script.run(&self.connector, (self.prefix.name(id), Arguments::of(swap))).await?)
+        script.run(&self.connector, (id, &self.prefix.name(id)), Arguments::of(swap)).await
     }
 
     fn lane(&self, swap: &Swap) -> Option<Lane> {
@@ -171,9 +161,11 @@ impl Server for Redis {
                 position.left_over.push(id);
             }
         }
-        let records = try_join_all(wanted.iter().map(|id| self.get(id))).await?;
-        let records =
-            records.into_iter().flatten().filter(|record| scan.selects(record, now)).collect();
+        let records = try_join_all(wanted.iter().map(|id| self.load(id))).await?;
+        let records = (records.into_iter().filter_map(|seen| seen.record))
+            .filter(|record| scan.selects(record, now))
+            .map(Arc::unwrap_or_clone)
+            .collect();
         Ok(Page { records, now, next: position.into_cursor() })
     }
 
