@@ -16,7 +16,7 @@ use redis::aio::ConnectionLike;
 use redis::cluster::ClusterClient;
 use tokio::runtime::Runtime;
 
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 const FINGERPRINT: &[u8] = &[1; 32];
 
 /// Hand-written calls, whose connections belong to the callers' runtime.
@@ -153,9 +153,7 @@ fn main() {
                 interleave(
                     ROUNDS,
                     &[
-                        (&name, &|| {
-                            on(onceward_redis::builder(&url).prefix(fresh_name()).connect())
-                        }),
+                        (&name, &|| on(onceward_redis::connect(&url))),
                         ("by hand, no check of the owner", &|| by_hand(None)),
                         ("by hand", &|| by_hand(Some(FENCED))),
                     ],
