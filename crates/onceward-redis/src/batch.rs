@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use onceward_core::{Expect, RecordId, Seen, Swap, Swapped, Timestamp, Write};
-use onceward_remote::{Lane, Tried};
+use onceward_remote::{Fault, Lane, Tried};
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 
 use crate::connection::{Link, Node, Slot};
@@ -42,6 +42,9 @@ impl Redis {
         let runs = held.chunks(if is_cluster { 1 } else { usize::MAX });
 
         let mut pipeline = Pipeline::with_capacity(2 * swaps.len() + 1);
+        // First, because a cluster's driver answers one key's ASK with ASKING and the whole pipeline.
+        // That would let the first key be written on a node that it has not moved to.
+        pipeline.cmd("TIME");
         for claim in &claims {
             let (name, (value, expiry)) =
                 (self.prefix.name(claim.write.id()), value::of(&claim.write));
@@ -54,20 +57,23 @@ impl Redis {
         for run in runs.clone() {
             pipeline.add_command(self.held_command(run));
         }
-        pipeline.cmd("TIME");
         let slot = swaps
             .first()
             .filter(|_| is_cluster)
             .map_or(Slot(0), |swap| self.prefix.slot(swap.write.id()));
-        let mut replies =
-            self.connector.send_all(pipeline, Node::OfSlot(slot)).await.inspect_err(|_| {
+        let replies = match self.connector.send_all(pipeline, Node::OfSlot(slot)).await {
+            Ok(replies) => replies,
+            Err(fault) if !is_cluster => return Err(fault),
+            Err(fault) => {
                 // Slots may have moved. The next check learns where to.
-                if is_cluster {
-                    *self.lanes.write() = Lanes::default();
-                }
-            })?;
+                *self.lanes.write() = Lanes::default();
+                // The driver reports only its last try, and each may have written some.
+                return Err(Fault::ReplyLost(fault.into_text()));
+            }
+        };
 
-        let now = time(replies.pop())?;
+        let (now, replies) = replies.split_first().ok_or_else(strange_reply)?;
+        let now = time(now)?;
         let (of_claims, of_runs) =
             replies.split_at_checked(2 * claims.len()).ok_or_else(strange_reply)?;
         let mut of_claims = of_claims.chunks(2);
@@ -109,21 +115,22 @@ impl Redis {
     }
 }
 
-fn time(reply: Option<Value>) -> Tried<Timestamp> {
-    let (seconds, micros) = (reply.and_then(|reply| <(u64, u64)>::from_redis_value(reply).ok()))
-        .ok_or_else(strange_reply)?;
+fn time(reply: &Value) -> Tried<Timestamp> {
+    let (seconds, micros) =
+        <(u64, u64)>::from_redis_value_ref(reply).map_err(|_| strange_reply())?;
     Ok(Timestamp::from_micros(seconds * 1_000_000 + micros))
 }
 
-/// The expiry and `now` are from just after the `SET`. That will do for a finished record, which
-/// does not change, but only `swap.lua` can judge a lease.
+/// `now` is from just before the `SET`, and the expiry from just after. That will do for a record
+/// that was finished by then, but only `swap.lua` can judge a lease, or a record that is changing.
 fn claimed(id: &RecordId, replies: &[Value], now: Timestamp) -> Option<Swapped> {
     let (old, expires_ms) = match replies {
         [Value::Nil, _] => return Some(Swapped::Applied(now)),
         [Value::BulkString(old), Value::Int(expires_ms)] => (old, *expires_ms),
         _ => return None,
     };
-    Head::of(id, old, expires_ms).ok().filter(|head| !head.is_unfinished() && head.is_live(now))?;
+    let is_settled = |head: &Head| !head.is_unfinished() && head.written_at() <= now;
+    Head::of(id, old, expires_ms).ok().filter(|head| is_settled(head) && head.is_live(now))?;
     let record = value::record(id, old, expires_ms).ok()?;
     Some(Swapped::Refused(Seen { record: Some(record.into()), now }))
 }

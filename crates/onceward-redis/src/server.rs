@@ -115,6 +115,7 @@ impl Server for Redis {
     const NAME: &'static str = "Redis";
     /// The server gives one sync to all that has reached it, so to hold a batch back only delays it.
     const BATCHES_IN_FLIGHT: usize = 1024;
+    const RESENDS_UNASKED: bool = true;
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
         match self

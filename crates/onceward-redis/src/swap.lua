@@ -9,6 +9,8 @@ local old, expires_ms, met = redis.call('GET', key), redis.call('PEXPIRETIME', k
 if old then
   if #old < 65 or expires_ms < 0 then return {now, expires_ms, old} end
   local before_expiry, old_token, old_step, held_for, kept_for = struct.unpack('>dc16ddd', old)
+  -- These differ by the margin of a second, unless one is damaged.
+  if not (math.abs(before_expiry - kept_for - 1e6) <= 2000) then return {now, expires_ms, old} end
   local age = now - (expires_ms * 1000 - before_expiry)
   if age >= kept_for then
     old = false

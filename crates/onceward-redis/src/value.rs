@@ -109,7 +109,14 @@ impl Head {
     /// `expires_ms` is the answer to `PEXPIRETIME`.
     pub(crate) fn of(id: &RecordId, value: &[u8], expires_ms: i64) -> Result<Self> {
         let parts = value.first_chunk().zip(u64::try_from(expires_ms).ok());
-        parts.map(|(&bytes, expires_ms)| Self { bytes, expires_ms }).ok_or_else(|| not_a_record(id))
+        let head = parts.map(|(&bytes, expires_ms)| Self { bytes, expires_ms });
+        head.filter(Self::keeps_its_margin).ok_or_else(|| not_a_record(id))
+    }
+
+    /// No checksum covers these two, and either could make a live record pass for expired.
+    fn keeps_its_margin(&self) -> bool {
+        let margin = || self.number(0)?.checked_sub(self.number(40)?);
+        margin().is_some_and(|margin| margin.abs_diff(EXPIRY_MARGIN_MS * 1000) <= 2000)
     }
 
     fn number(&self, offset: usize) -> Option<u64> {
@@ -117,7 +124,7 @@ impl Head {
         (number >= 0.0).then_some(number as u64)
     }
 
-    fn written_at(&self) -> Timestamp {
+    pub(crate) fn written_at(&self) -> Timestamp {
         let expires = self.expires_ms.saturating_mul(1000);
         Timestamp::from_micros(expires.saturating_sub(self.number(0).unwrap_or_default()))
     }

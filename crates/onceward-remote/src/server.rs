@@ -18,6 +18,16 @@ pub enum Fault {
     Refused(Error),
 }
 
+impl Fault {
+    /// The cause.
+    pub fn into_text(self) -> String {
+        match self {
+            Self::NotReached(text) | Self::ReplyLost(text) => text,
+            Self::Refused(error) => error.to_string(),
+        }
+    }
+}
+
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         Self::Refused(error)
@@ -64,6 +74,9 @@ pub trait Server: Send + Sync + 'static {
 
     /// How many batches of one lane may be on their way before the next waits, and grows.
     const BATCHES_IN_FLIGHT: usize;
+
+    /// Whether a swap that a batch leaves unsettled may have met a copy of itself.
+    const RESENDS_UNASKED: bool = false;
 
     /// Gets the server ready for its first call.
     fn prepare(&self) -> impl Future<Output = Tried<()>> + Send {

@@ -17,7 +17,7 @@ fn keys() -> impl Iterator<Item = String> {
     (0..KEYS).map(|key| key.to_string())
 }
 
-async fn claim_together(
+pub(super) async fn claim_together(
     tenant: &Tenant,
     keys: impl Iterator<Item = String>,
 ) -> Vec<Result<Outcome>> {

@@ -147,7 +147,7 @@ fn redis_refuses_seeds_without_a_cluster_and_a_value_that_was_changed() {
 
     let tenant = Server::Redis.open(&name, Store::builder()).tenant("shop").unwrap();
     let mut server = redis::Client::open(url).unwrap().get_connection().unwrap();
-    for (key, offset) in [("version", 10), ("body", 80)] {
+    for (key, offset) in [("stamp", 0), ("version", 10), ("keep", 40), ("body", 80)] {
         drop(claimed(claim(&tenant, key)));
         tenant.get(key).blocking().unwrap();
         redis::cmd("SETRANGE")
@@ -158,6 +158,13 @@ fn redis_refuses_seeds_without_a_cluster_and_a_value_that_was_changed() {
             .unwrap();
         assert_eq!(claim(&tenant, key).unwrap_err().kind(), ErrorKind::Damaged);
     }
+    let open = claimed(claim(&tenant, "open"));
+    complete(&tenant, "finished", "paid");
+    for key in ["open", "finished"] {
+        redis::cmd("PERSIST").arg(format!("{name}:shop:{key}")).exec(&mut server).unwrap();
+        assert_eq!(claim(&tenant, key).unwrap_err().kind(), ErrorKind::Damaged);
+    }
+    assert_eq!(open.complete("paid").blocking().unwrap_err().kind(), ErrorKind::Damaged);
 }
 
 #[test]

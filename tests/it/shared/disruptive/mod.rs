@@ -1,5 +1,7 @@
 //! Tests that crash or reconfigure the servers.
 
+mod resharding;
+
 use std::collections::HashMap;
 use std::process::Command;
 use std::sync::Arc;
@@ -7,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 use bytes::Bytes;
 use http::Version;
-use onceward::ErrorKind;
+use onceward::{ErrorKind, Outcome};
 use onceward_testkit::claimed;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::sleep;
@@ -70,7 +72,7 @@ fn a_full_redis_refuses_new_keys_while_completions_and_replays_go_on() {
     configure("maxmemory", "0");
     assert_eq!(health.unwrap_err().kind(), ErrorKind::StorageFull);
     assert_eq!((refused.unwrap_err().kind(), completed.is_ok()), (ErrorKind::StorageFull, true));
-    assert!(matches!(replayed, Ok(onceward::Outcome::Completed(_))), "{replayed:?}");
+    assert!(matches!(replayed, Ok(Outcome::Completed(_))), "{replayed:?}");
 }
 
 #[test]
@@ -82,6 +84,30 @@ fn a_listing_of_redis_fails_across_a_restart_and_skips_nothing() {
     control("--stop", Server::Redis);
     control("--start", Server::Redis);
     assert_eq!(store.export(next).blocking().unwrap_err().kind(), ErrorKind::Conflict);
+}
+
+/// What a batch leaves unsettled goes on alone, so only this would notice if all did.
+#[test]
+#[ignore = "needs servers"]
+fn fresh_claims_completions_and_replays_on_redis_need_no_second_request() {
+    for server in [Server::Redis, Server::Cluster] {
+        let tenant = server.open(&namespace(), Store::builder()).tenant("shop").unwrap();
+        let mut node = redis::Client::open(server.url()).unwrap().get_connection().unwrap();
+        redis::cmd("CONFIG").arg("RESETSTAT").exec(&mut node).unwrap();
+        fill_gently(&tenant, 100);
+        std::thread::sleep(Duration::from_millis(5));
+        for key in 0..100u64 {
+            assert!(matches!(claim(&tenant, key.to_be_bytes()), Ok(Outcome::Completed(_))));
+        }
+        let stats: redis::InfoDict =
+            redis::cmd("INFO").arg("commandstats").query(&mut node).unwrap();
+        let calls = |name: &str| {
+            let line: String = stats.get(&format!("cmdstat_{name}")).unwrap();
+            line.split(',').next().unwrap().to_owned()
+        };
+        // The script for owners' writes calls both, and the one for all other swaps only GET.
+        assert_eq!(calls("get"), calls("pttl"), "{server:?}");
+    }
 }
 
 /// Sends each key to several replicas at once, and returns every success that it is told of.
