@@ -79,7 +79,12 @@ impl<'a> Walk<'a> {
         match self.next_token_start()? {
             b'"' => write_string(out, &self.string()?),
             b't' | b'f' | b'n' => out.push(self.take_while(|byte| byte.is_ascii_lowercase())[0]),
-            _ => write_number(out, self.take_while(|byte| b"+-.eE0123456789".contains(&byte)))?,
+            _ => write_number(
+                out,
+                self.take_while(|byte| {
+                    matches!(byte, b'0'..=b'9' | b'+' | b'-' | b'.' | b'e' | b'E')
+                }),
+            )?,
         }
         Some(())
     }

@@ -45,9 +45,9 @@ pub(crate) fn with_fields(
     let content_type = parts.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let content_type = content_type.unwrap_or_default();
     let media_type = content_type.split(';').next().unwrap_or_default().trim();
-    let suffix = media_type.rsplit_once('+').map_or("", |(_, suffix)| suffix);
+    let suffix = || media_type.rsplit_once('+').map_or("", |(_, suffix)| suffix);
     let understood = if media_type.eq_ignore_ascii_case("application/json")
-        || suffix.eq_ignore_ascii_case("json")
+        || suffix().eq_ignore_ascii_case("json")
     {
         json::canonical_with(body, NullMembers::Keep, counts)
             .map(|canonical| head.clone().part("json").part(canonical))

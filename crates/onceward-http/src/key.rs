@@ -32,10 +32,10 @@ pub(crate) fn parse(value: &[u8]) -> Result<String, String> {
         return key.ok_or_else(|| "is not a valid quoted string".into());
     }
     // A comma is how a proxy joins repeated headers.
-    match trimmed.iter().find(|byte| !byte.is_ascii_graphic() || b"\",".contains(byte)) {
+    match trimmed.iter().find(|byte| !byte.is_ascii_graphic() || matches!(byte, b'"' | b',')) {
         Some(byte) => {
             Err(format!("holds '{}', which an unquoted key may not", byte.escape_ascii()))
         }
-        None => Ok(String::from_utf8_lossy(trimmed).into_owned()),
+        None => String::from_utf8(trimmed.into()).map_err(|error| error.to_string()),
     }
 }
