@@ -101,19 +101,22 @@ impl Journal {
     /// Sees to it that the open group is flushed. A blocking caller that finds the journal idle
     /// does it itself, which saves two thread switches.
     pub(crate) fn submit(&self, caller: Caller) {
-        let mut queue = self.queue.lock();
+        let queue = self.queue.lock();
         if queue.flushing || queue.open.is_empty() {
             return;
         }
         match (queue.writer, caller, queue.is_ripe()) {
             (Writer::Active, ..) | (Writer::Lingering, _, false) => {}
             (Writer::Idle, Caller::Blocking, true) => self.flush(queue),
-            _ => self.wake_writer(&mut queue),
+            _ => self.wake_writer(queue),
         }
     }
 
-    fn wake_writer(&self, queue: &mut Queue) {
+    /// Unlocks first, or parking_lot would hand the lock to the writer while it is still asleep, and
+    /// every caller would wait until it gets a core.
+    fn wake_writer(&self, mut queue: MutexGuard<'_, Queue>) {
         queue.writer = Writer::Active;
+        drop(queue);
         self.work_for_writer.notify_one();
     }
 
@@ -169,13 +172,14 @@ impl Journal {
         if queue.head.0 - queue.tail.0 >= self.ring.capacity / 4 {
             let _ = self.checkpointer.try_send(());
         }
-        if !queue.open.is_empty() && queue.writer != Writer::Active {
-            self.wake_writer(&mut queue);
-        }
         queue.unresumed += queue.flushing_waiters.len() as u64;
         let room = Vec::with_capacity(queue.flushing_waiters.len());
         let waiters = mem::replace(&mut queue.flushing_waiters, room);
-        drop(queue);
+        if !queue.open.is_empty() && queue.writer != Writer::Active {
+            self.wake_writer(queue);
+        } else {
+            drop(queue);
+        }
         waiters.into_iter().for_each(Waker::wake);
     }
 
@@ -254,7 +258,7 @@ impl Journal {
         if wait.seat.is_none() && self.is_acknowledged(wait.ticket) {
             return Poll::Ready(Ok(()));
         }
-        let queue = &mut *self.queue.lock();
+        let mut queue = self.queue.lock();
         if self.is_acknowledged(wait.ticket) {
             if wait.seat.take().is_some() {
                 queue.unresumed = queue.unresumed.saturating_sub(1);
