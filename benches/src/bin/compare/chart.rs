@@ -12,7 +12,12 @@ const ROW_HEIGHT: u32 = 22;
 pub fn draw(results: &Results) -> Result<String, Error> {
     let (mut body, mut y) = (String::new(), 30);
     for (scenario, figures) in results.iter().filter(|(scenario, _)| scenario.is_headline()) {
-        let lossy = [Contender::Relaxed, Contender::RedisEverySecond, Contender::Ceiling];
+        let lossy = [
+            Contender::Relaxed,
+            Contender::RedisEverySecond,
+            Contender::Ceiling,
+            Contender::UnsyncedCeiling,
+        ];
         let durable: Vec<_> =
             figures.iter().filter(|(contender, _)| !lossy.contains(contender)).collect();
         let fastest = durable.iter().map(|(_, measured)| measured.per_second).fold(1.0, f64::max);

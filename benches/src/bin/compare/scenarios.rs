@@ -4,7 +4,7 @@ use onceward::{Durability, Store};
 use onceward_benches::keys::Mix;
 use onceward_benches::load::Callers;
 use onceward_benches::peers::Peer;
-use onceward_benches::peers::ceiling::Ceiling;
+use onceward_benches::peers::ceiling::{Ceiling, Writes};
 use onceward_benches::peers::fjall::Fjall;
 use onceward_benches::peers::onceward::Onceward;
 use onceward_benches::peers::redb::Redb;
@@ -21,6 +21,7 @@ pub enum Contender {
     Redb,
     Fjall,
     Ceiling,
+    UnsyncedCeiling,
 }
 
 impl Contender {
@@ -35,6 +36,7 @@ impl Contender {
             Self::Redb => "redb, a synced transaction a write",
             Self::Fjall => "fjall, a sync a write",
             Self::Ceiling => "two bare writes and syncs",
+            Self::UnsyncedCeiling => "two bare writes, never synced",
         }
     }
 
@@ -42,7 +44,7 @@ impl Contender {
     pub fn rival(self) -> Option<Self> {
         match self {
             Self::Synced => Some(Self::RedisAlways),
-            Self::Relaxed => Some(Self::RedisEverySecond),
+            Self::Relaxed | Self::UnsyncedCeiling => Some(Self::RedisEverySecond),
             _ => None,
         }
     }
@@ -58,7 +60,8 @@ impl Contender {
             Self::Sqlite => Box::<Sqlite>::default(),
             Self::Redb => Box::<Redb>::default(),
             Self::Fjall => Box::<Fjall>::default(),
-            Self::Ceiling => Box::<Ceiling>::default(),
+            Self::Ceiling => Box::new(Ceiling::new(Writes::Synced)),
+            Self::UnsyncedCeiling => Box::new(Ceiling::new(Writes::Unsynced)),
         }
     }
 }
@@ -95,8 +98,21 @@ const FRESH: Scenario = Scenario {
 
 pub fn all() -> Vec<Scenario> {
     use Callers::{Paced, Tasks, Threads};
-    use Contender::{Ceiling, Fjall, Redb, RedisAlways, RedisEverySecond, Relaxed, Sqlite, Synced};
-    let everyone = &[Synced, RedisAlways, Sqlite, Redb, Fjall, Relaxed, RedisEverySecond, Ceiling];
+    use Contender::{
+        Ceiling, Fjall, Redb, RedisAlways, RedisEverySecond, Relaxed, Sqlite, Synced,
+        UnsyncedCeiling,
+    };
+    let everyone = &[
+        Synced,
+        RedisAlways,
+        Sqlite,
+        Redb,
+        Fjall,
+        Relaxed,
+        RedisEverySecond,
+        Ceiling,
+        UnsyncedCeiling,
+    ];
     vec![
         Scenario { callers: Threads(1), contenders: everyone, ..FRESH },
         Scenario { contenders: &everyone[..7], ..FRESH },
