@@ -57,8 +57,8 @@ impl ClaimOp {
         Self { ttl: Some(ttl), ..self }
     }
 
-    /// Ends the claim after this long unless it is [renewed](Claim::renew), for handlers that may
-    /// hang. From then on its writes are refused, and the next caller gets
+    /// Ends the claim after this long unless it is [renewed](crate::Claim::renew), for handlers
+    /// that may hang. From then on its writes are refused, and the next caller gets
     /// [`Outcome::Recovered`]. Without a lease, a claim lasts as long as its guard.
     pub fn lease(self, lease: Duration) -> Self {
         Self { lease: Some(lease), ..self }
