@@ -92,6 +92,11 @@ impl HotKeys {
         held.filter_map(|hot| decode(self.logs.encoded(hot)).claimed()).min()
     }
 
+    /// See [`Log::expect`].
+    pub(crate) fn expect(&self, bytes: usize) {
+        self.logs.open.expect(bytes);
+    }
+
     /// Logs a change, and makes it its key's newest. Returns the one before.
     pub(crate) fn put(
         &mut self,

@@ -29,6 +29,7 @@ mod log;
 mod lookup;
 mod pacing;
 mod plan;
+mod prefetch;
 mod recovery;
 mod scan;
 mod shard;

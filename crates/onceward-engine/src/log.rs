@@ -8,6 +8,7 @@ use std::ops::Range;
 use onceward_core::{Standing, Ticket, Write, codec};
 
 use crate::archive::BlockKey;
+use crate::prefetch::prefetch;
 use crate::shard::KeyHash;
 
 /// A log that grew past this gives its memory back. Each shard has two.
@@ -53,6 +54,12 @@ impl Log {
         self.bytes.extend_from_slice(encoded);
         self.changes.push(change(start..self.end()));
         &self.changes[self.changes.len() - 1]
+    }
+
+    /// Starts to fetch the memory that a push of about this size will write.
+    pub(crate) fn expect(&self, bytes: usize) {
+        prefetch(&self.bytes, self.bytes.len()..self.bytes.len() + bytes);
+        prefetch(&self.changes, self.changes.len()..self.changes.len() + 1);
     }
 
     pub(crate) fn changes(&self) -> &[Change] {

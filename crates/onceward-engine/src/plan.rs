@@ -9,6 +9,7 @@ use onceward_core::{Blob, Standing, Timestamp};
 use crate::archive::{BlockKey, Encoded, Packer};
 use crate::log::{Change, Log, id_in};
 use crate::pacing::Pacer;
+use crate::prefetch::prefetch;
 use crate::shard::KeyHash;
 
 /// An archived record whose key is still hot: an open claim, or a record that changed while its
@@ -46,6 +47,7 @@ impl<'a> Plan<'a> {
     ) -> Self {
         let (mut plan, mut seen) = (Self::default(), HashTable::<Newest<'a>>::new());
         for log in logs {
+            log.changes().iter().for_each(|change| prefetch(log.bytes(&change.extent), 0..0));
             for change in log.changes().iter().rev() {
                 let (hash, encoded) = (change.hash, log.bytes(&change.extent));
                 let same_key =
@@ -76,7 +78,13 @@ impl<'a> Plan<'a> {
 
     /// The live records, in order of expiry.
     pub(crate) fn records(&self) -> impl Iterator<Item = Encoded<'a>> {
-        self.kept.iter().filter_map(|&(_, index)| {
+        self.kept.iter().enumerate().filter_map(|(position, &(_, index))| {
+            if let Some(&(_, soon)) = self.kept.get(position + 6) {
+                let Newest { change, encoded } = self.newest[soon];
+                prefetch(std::slice::from_ref(change), 0..1);
+                prefetch(std::slice::from_ref(&change.standing), 0..1);
+                prefetch(encoded, 0..encoded.len());
+            }
             let Newest { change, encoded } = self.newest[index];
             Some(Encoded { bytes: encoded.into(), hash: change.hash, standing: change.standing? })
         })
