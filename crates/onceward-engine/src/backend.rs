@@ -143,7 +143,7 @@ impl Backend for Engine {
         }
         let hash = core.shards.hash(swap.write.id().as_bytes());
         let mut shard = core.shards.lock(hash);
-        shard.hot.expect(swap.write.record().map_or(0, |record| record.usage().bytes as usize + 64));
+        shard.hot.prefetch_room(&swap.write);
         if !shard.deferred.contains(&hash) {
             if Core::is_in_memory(&shard, hash, swap.write.id()) {
                 match core.try_swap(Located { shard, hash, archived: None }, &mut swap, &no_rows) {

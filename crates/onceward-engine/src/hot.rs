@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use event_listener::Event;
 use hashbrown::HashTable;
-use onceward_core::{Blob, Record, RecordId, Standing, Ticket, Timestamp, codec};
+use onceward_core::{Blob, Record, RecordId, Standing, Ticket, Timestamp, Write, codec};
 
 use crate::log::{Change, Extent, Log, id_in};
 use crate::shard::KeyHash;
@@ -92,9 +92,8 @@ impl HotKeys {
         held.filter_map(|hot| decode(self.logs.encoded(hot)).claimed()).min()
     }
 
-    /// See [`Log::expect`].
-    pub(crate) fn expect(&self, bytes: usize) {
-        self.logs.open.expect(bytes);
+    pub(crate) fn prefetch_room(&self, write: &Write) {
+        self.logs.open.prefetch_room(write);
     }
 
     /// Logs a change, and makes it its key's newest. Returns the one before.

@@ -8,12 +8,14 @@ use std::ops::Range;
 use onceward_core::{Standing, Ticket, Write, codec};
 
 use crate::archive::BlockKey;
-use crate::prefetch::prefetch;
+use crate::prefetch;
 use crate::shard::KeyHash;
 
 /// A log that grew past this gives its memory back. Each shard has two.
 const KEPT_BYTES_MAX: usize = 32 << 10;
 const KEPT_CHANGES_MAX: usize = 128;
+/// About what an encoded record takes beyond the bytes that its quota counts.
+const USUAL_FRAMING_BYTES: usize = 64;
 
 /// Bytes of a shard's log since the store was opened. They never repeat, so they name a change.
 pub(crate) type Extent = Range<u64>;
@@ -56,10 +58,11 @@ impl Log {
         &self.changes[self.changes.len() - 1]
     }
 
-    /// Starts to fetch the memory that a push of about this size will write.
-    pub(crate) fn expect(&self, bytes: usize) {
-        prefetch(&self.bytes, self.bytes.len()..self.bytes.len() + bytes);
-        prefetch(&self.changes, self.changes.len()..self.changes.len() + 1);
+    /// Starts to fetch the memory that `write` will be pushed into.
+    pub(crate) fn prefetch_room(&self, write: &Write) {
+        let own_bytes = write.record().map_or(0, |record| record.usage().bytes as usize);
+        prefetch::room_after(&self.bytes, own_bytes + USUAL_FRAMING_BYTES);
+        prefetch::room_after(&self.changes, 1);
     }
 
     pub(crate) fn changes(&self) -> &[Change] {

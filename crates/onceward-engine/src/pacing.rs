@@ -24,11 +24,17 @@ pub(crate) struct Pacer<'a> {
 
 impl<'a> Pacer<'a> {
     pub(crate) fn new(journal: &'a Journal, backlog: &Backlog, ring_bytes: u64) -> Self {
+        let lightly_loaded = backlog.writes <= backlog.groups * LARGEST_LIGHT_GROUP;
         let behind = backlog.bytes > ring_bytes / 10 * 3;
+        let pace = match (lightly_loaded, behind) {
+            (true, false) => Pace::Gentle,
+            (true, true) => Pace::Hurried,
+            (false, _) => Pace::Crowded,
+        };
         Self {
             journal,
-            pace: if behind { Pace::Hurried } else { Pace::Gentle },
-            lightly_loaded: backlog.writes <= backlog.groups * LARGEST_LIGHT_GROUP,
+            pace,
+            lightly_loaded,
             urgent_lag_bytes: ring_bytes / 10 * 6,
             records: Cell::new(0),
         }

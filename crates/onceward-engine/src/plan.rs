@@ -1,6 +1,7 @@
 //! What a checkpoint must write, boiled down from the shards' frozen logs.
 
 use std::collections::{BTreeMap, HashSet};
+use std::slice;
 use std::sync::Arc;
 
 use hashbrown::HashTable;
@@ -9,8 +10,11 @@ use onceward_core::{Blob, Standing, Timestamp};
 use crate::archive::{BlockKey, Encoded, Packer};
 use crate::log::{Change, Log, id_in};
 use crate::pacing::Pacer;
-use crate::prefetch::prefetch;
+use crate::prefetch;
 use crate::shard::KeyHash;
+
+/// Packing this many takes about as long as one fetch from memory.
+const RECORDS_FETCHED_AHEAD: usize = 6;
 
 /// An archived record whose key is still hot: an open claim, or a record that changed while its
 /// checkpoint ran. The index does not know it, so the key's next checkpoint looks here.
@@ -47,7 +51,7 @@ impl<'a> Plan<'a> {
     ) -> Self {
         let (mut plan, mut seen) = (Self::default(), HashTable::<Newest<'a>>::new());
         for log in logs {
-            log.changes().iter().for_each(|change| prefetch(log.bytes(&change.extent), 0..0));
+            log.changes().iter().for_each(|change| prefetch::first_line(log.bytes(&change.extent)));
             for change in log.changes().iter().rev() {
                 let (hash, encoded) = (change.hash, log.bytes(&change.extent));
                 let same_key =
@@ -79,11 +83,11 @@ impl<'a> Plan<'a> {
     /// The live records, in order of expiry.
     pub(crate) fn records(&self) -> impl Iterator<Item = Encoded<'a>> {
         self.kept.iter().enumerate().filter_map(|(position, &(_, index))| {
-            if let Some(&(_, soon)) = self.kept.get(position + 6) {
+            if let Some(&(_, soon)) = self.kept.get(position + RECORDS_FETCHED_AHEAD) {
                 let Newest { change, encoded } = self.newest[soon];
-                prefetch(std::slice::from_ref(change), 0..1);
-                prefetch(std::slice::from_ref(&change.standing), 0..1);
-                prefetch(encoded, 0..encoded.len());
+                prefetch::whole(slice::from_ref(change));
+                prefetch::whole(slice::from_ref(&change.standing));
+                prefetch::whole(encoded);
             }
             let Newest { change, encoded } = self.newest[index];
             Some(Encoded { bytes: encoded.into(), hash: change.hash, standing: change.standing? })

@@ -29,6 +29,8 @@ const SHIFT_BYTES: u64 = SLOTS_BYTES - PAGE_BYTES as u64;
 pub(crate) enum Pace {
     Gentle = 256 << 10,
     Hurried = 1 << 20,
+    /// For when claims wait longer for a core than for the device.
+    Crowded = 16 << 20,
 }
 
 pub(crate) struct Storage {
