@@ -16,7 +16,8 @@ use redis::aio::ConnectionLike;
 use redis::cluster::ClusterClient;
 use tokio::runtime::Runtime;
 
-const ROUNDS: usize = 5;
+/// Many short ones, because the machine drifts by more within seconds than the contenders differ.
+const ROUNDS: usize = 15;
 const FINGERPRINT: &[u8] = &[1; 32];
 
 /// Hand-written calls, whose connections belong to the callers' runtime.
@@ -109,7 +110,7 @@ fn url(name: &str) -> String {
 }
 
 fn measure(callers: Callers, peer: &dyn Peer) -> Measured {
-    let mut load = Load::new(callers, Mix::Fresh, 256, Until::Elapsed(Duration::from_secs(3)));
+    let mut load = Load::new(callers, Mix::Fresh, 256, Until::Elapsed(Duration::from_secs(1)));
     load.keys = onceward_benches::keys::Keys::new(Mix::Fresh, fastrand::u64(..1 << 60)).into();
     load.run(peer)
 }
