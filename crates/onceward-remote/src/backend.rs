@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 
 use crate::batch::Batcher;
 use crate::census::Census;
+use crate::linger::Linger;
 use crate::order::Order;
 use crate::retry::Tries;
 use crate::runtime::Runtime;
@@ -35,6 +36,7 @@ pub(crate) struct Shared<S> {
     cap: Quota,
     pub(crate) order: Order,
     pub(crate) batcher: Batcher<Box<Call>>,
+    pub(crate) linger: Linger,
     pub(crate) claim_places: Option<Arc<Semaphore>>,
     /// None is taken until a quota or the stats need one.
     census: Mutex<Option<Census>>,
@@ -54,6 +56,7 @@ pub fn connect<S: Server>(
         let remote = Remote(Arc::new(Shared {
             claim_places: server.concurrent_claims().map(|count| Semaphore::new(count).into()),
             batcher: Batcher::new(S::BATCHES_IN_FLIGHT),
+            linger: Linger::default(),
             server,
             runtime: Runtime::start()?,
             lease,

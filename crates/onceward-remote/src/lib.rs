@@ -6,6 +6,7 @@
 mod backend;
 mod batch;
 mod census;
+mod linger;
 mod order;
 mod retry;
 mod row;

@@ -9,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::backend::Shared;
 use crate::batch::Opened;
+use crate::linger::Pause;
 use crate::order::Turn;
 use crate::retry::{Tries, try_once};
 use crate::runtime::driver_failed;
@@ -113,16 +114,20 @@ impl<S: Server> Shared<S> {
         }
         let swaps: Vec<_> = calls.iter().map(|call| &call.swap).collect();
         // Boxed here, so that the task, which the caller's thread allocates, is small.
-        let tried =
-            try_once(&self.server, self.timeout, Box::pin(self.server.swap_many(&swaps))).await;
+        let trip = try_once(&self.server, self.timeout, Box::pin(self.server.swap_many(&swaps)));
+        let tried = self.linger.during(trip).await;
         drop(place);
         match tried {
             Ok(settled) => {
+                let lone_pause = matches!(settled[..], [Some(_)]).then(|| Pause::after(swaps[0]));
                 for (call, swapped) in calls.into_iter().zip(settled) {
                     match swapped {
                         Some(swapped) => self.finish(*call, Ok(swapped)),
                         None => self.send_alone(call, Prospect::Doubtful),
                     }
+                }
+                if let Some(pause) = lone_pause {
+                    self.linger.through(pause).await;
                 }
             }
             // One write may be the cause. Each goes on alone, and finds out.
