@@ -10,13 +10,12 @@ use crate::journal::{Backlog, Journal};
 
 /// Some tens of microseconds of work.
 const RECORDS_A_TURN: usize = 128;
-/// Larger groups mean that callers wait for a core anyway, and would starve the checkpoint.
+/// Larger groups mean that callers wait for a core rather than for the disk.
 const LARGEST_LIGHT_GROUP: u64 = 64;
 
 pub(crate) struct Pacer<'a> {
     journal: &'a Journal,
     pub(crate) pace: Pace,
-    lightly_loaded: bool,
     /// From this lag on, giving way risks a full ring, which would stop every write.
     urgent_lag_bytes: u64,
     records: Cell<usize>,
@@ -31,21 +30,14 @@ impl<'a> Pacer<'a> {
             (true, true) => Pace::Hurried,
             (false, _) => Pace::Crowded,
         };
-        Self {
-            journal,
-            pace,
-            lightly_loaded,
-            urgent_lag_bytes: ring_bytes / 10 * 6,
-            records: Cell::new(0),
-        }
+        Self { journal, pace, urgent_lag_bytes: ring_bytes / 10 * 6, records: Cell::new(0) }
     }
 
     /// Call it holding no shard's lock.
     pub(crate) fn handled(&self, records: usize) {
         let records = self.records.get() + records;
         self.records.set(records % RECORDS_A_TURN);
-        if self.lightly_loaded
-            && records >= RECORDS_A_TURN
+        if records >= RECORDS_A_TURN
             && self.journal.stats().checkpoint_lag_bytes < self.urgent_lag_bytes
         {
             std::thread::yield_now();
