@@ -134,3 +134,36 @@ fn claimed(id: &RecordId, replies: &[Value], now: Timestamp) -> Option<Swapped> 
     let record = value::record(id, old, expires_ms).ok()?;
     Some(Swapped::Refused(Seen { record: Some(record.into()), now }))
 }
+
+#[cfg(test)]
+mod tests {
+    use onceward_core::{Blob, Record, Span, State, StoredFingerprint, TenantName, Token, Version};
+
+    use super::*;
+
+    #[test]
+    fn a_replay_is_not_paired_with_the_expiry_of_a_later_write() {
+        let (id, written_at) =
+            (TenantName::new("shop").unwrap().id(b"key"), Timestamp::from_micros(1_000_000));
+        let (value, expiry) = value::of(&Write::Restore(Record {
+            id: id.clone(),
+            version: Version::first(Token([1; 16])),
+            fingerprint: StoredFingerprint::Unknown,
+            attempt: 1,
+            created_at: None,
+            written_at,
+            keep: Span::from_micros(60_000_000),
+            state: State::Completed(Blob::from(&b"paid"[..])),
+        }));
+        let seen_with_expiry_later_by = |ms: i64| {
+            let expires_ms = i64::try_from(expiry.option().1).unwrap() + ms;
+            let replies = [Value::BulkString(value.clone()), Value::Int(expires_ms)];
+            match claimed(&id, &replies, written_at + Span::from_micros(5_000))? {
+                Swapped::Refused(seen) => Some(seen.record.unwrap().written_at),
+                Swapped::Applied(_) => panic!("the key was taken"),
+            }
+        };
+        assert_eq!(seen_with_expiry_later_by(0), Some(written_at));
+        assert_eq!(seen_with_expiry_later_by(6), None);
+    }
+}
