@@ -36,6 +36,8 @@ BUGS = [
      [(ENGINE + "archive/row.rs", "stored == checksum(key, value)", "true")]),
     ("skip the check of the owner's version", POWER_CUTS,
      [("crates/onceward-core/src/backend.rs", "record.version.token == next.token", "true")]),
+    ("release the key after a 408", ["--services", "10000"],
+     [("crates/onceward-http/src/disposition.rs", "307 | 308 | 401", "307 | 308 | 401 | 408")]),
 ]
 
 

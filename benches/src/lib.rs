@@ -14,6 +14,15 @@ pub fn scratch() -> tempfile::TempDir {
         .expect("a scratch directory")
 }
 
+/// A field of `/proc/self/status`, such as `VmRSS:`.
+pub fn megabytes(field: &str) -> f64 {
+    let status = std::fs::read_to_string("/proc/self/status").expect("Linux");
+    let kilobytes = status
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
+    kilobytes.expect("a known field") * 1024.0 / 1e6
+}
+
 /// Measures each in turn, round after round, and prints the medians as ratios to the last one's.
 pub fn interleave(rounds: usize, contenders: &[(&str, &dyn Fn() -> Measured)]) {
     let mut runs = vec![Vec::new(); contenders.len()];

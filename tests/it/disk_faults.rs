@@ -85,7 +85,9 @@ fn a_failed_sync_fails_its_whole_group_and_hangs_nobody() {
     let operations = disk.operations();
     let error = claim(&tenant, "new").unwrap_err();
     assert!(
-        error.to_string().contains("must be reopened") && !error.may_have_committed(),
+        error.store_stopped()
+            && error.to_string().contains("must be reopened")
+            && !error.may_have_committed(),
         "{error}"
     );
     assert!(
@@ -170,11 +172,10 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
         let disk = disk.fork();
         disk.power_cut_with(fates.into_iter());
         let first_reading = result_of(&open(&disk.fork()).0, "torn");
-        // Garbling may hit only the padding behind the group.
-        assert!(
-            first_reading.is_some() == (fates == [Fate::Kept; 4]) || fates[3] == Fate::Garbled,
-            "{fates:?}"
-        );
+        // Garbling may hit only the padding behind the group, which is in its last sector.
+        let is_whole = fates[..3] == [Fate::Kept; 3]
+            && (fates[3] == Fate::Kept || fates[3] == Fate::Garbled && first_reading.is_some());
+        assert_eq!(first_reading, is_whole.then(|| result("torn")), "{fates:?}");
         write(&disk, "after", false);
         disk.power_cut();
 

@@ -124,3 +124,14 @@ fn a_million_keys_churn_through_a_level_disk() {
     let (early, late) = disk_bytes.split_at(20);
     assert!(*late.iter().max().unwrap() <= early.iter().max().unwrap() / 10 * 11, "{disk_bytes:?}");
 }
+
+#[test]
+fn a_resolved_key_keeps_a_long_ttl_of_its_own() {
+    let clock = ManualClock::new();
+    let store = in_memory(Store::builder().clock(clock.clone()));
+    let tenant = store.tenant("shop").unwrap();
+    drop(claimed(tenant.claim("key", fingerprint()).ttl(1000 * HOUR).blocking()));
+    let read = || tenant.get("key").blocking().unwrap().unwrap();
+    store.resolve(&read(), onceward::Resolution::Complete(b"done".into())).blocking().unwrap();
+    assert_eq!(read().expires_at(), Some(clock.now() + 1000 * HOUR));
+}

@@ -1,11 +1,14 @@
 //! All integration tests, in one binary so that they link once.
 
+mod callbacks;
 mod claims;
 mod cli;
 mod closing;
 mod consumer;
+mod copies;
 mod damage;
 mod disk_faults;
+mod errors;
 mod expiry;
 mod fingerprints;
 mod fixtures;
@@ -24,6 +27,8 @@ mod simulator;
 mod stress;
 mod support;
 mod tables;
+mod typed;
+mod waiting;
 
 mod embedded_conformance {
     onceward_testkit::conformance_tests!(crate::support::embedded);

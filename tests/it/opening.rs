@@ -90,3 +90,18 @@ fn a_newer_format_is_refused_untouched() {
     assert_eq!(Store::open(&directory).unwrap_err().kind(), ErrorKind::NewerFormat);
     assert!(files_in(&directory) == before);
 }
+
+#[test]
+fn a_missing_store_is_an_error_if_it_may_not_be_created() {
+    let volume = scratch();
+    let open = |path: &std::path::Path| Store::builder().create(false).open(path);
+    for path in [volume.path(), &volume.path().join("keys")] {
+        assert_eq!(open(path).unwrap_err().kind(), ErrorKind::NotAStore);
+    }
+    assert!(files_in(&volume).is_empty());
+    complete(&Store::open(&volume).unwrap().tenant("shop").unwrap(), "key", "kept");
+    assert_eq!(
+        result_of(&open(volume.path()).unwrap().tenant("shop").unwrap(), "key").unwrap(),
+        b"kept"
+    );
+}

@@ -128,3 +128,34 @@ fn the_stripe_client_is_charged_once_when_its_first_response_is_lost() {
     assert_eq!(printed, "requests=2 amount=1000 replayed=true charged=1000\n", "{output:?}");
     assert_eq!(service.charges.lock().len(), 1);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Node.js, and a node_modules with the stripe package in ONCEWARD_STRIPE_NODE"]
+async fn the_stripe_node_client_is_charged_once_and_raises_each_refusal() {
+    let modules = std::env::var("ONCEWARD_STRIPE_NODE").expect("ONCEWARD_STRIPE_NODE is not set");
+    let data = scratch();
+    let start_slow_charge = |key| {
+        let service = Payments::start(data.path(), Version::HTTP_11);
+        let form =
+            post("/v1/charges", key).header("content-type", "application/x-www-form-urlencoded");
+        tokio::spawn(service.client.try_send(form, "amount=10&delay_ms=60000"));
+        eventually(|| service.charges.lock().len() == 1);
+        service
+    };
+    drop(start_slow_charge("stuck"));
+    let service = start_slow_charge("busy");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/stripe_client.mjs");
+    let port = service.client.address.port().to_string();
+    let output = Command::new("node").args([script, &modules, &port]).output().unwrap();
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout).lines().collect::<Vec<_>>(),
+        [
+            "requests=2 replayed=true",
+            "raised 409 idempotency_error in-progress",
+            "raised 422 idempotency_error key-reused",
+            "raised 500 api_error outcome-unknown"
+        ],
+        "{output:?}"
+    );
+    assert_eq!(*service.charges.lock(), ["busy", "order"]);
+}

@@ -1,5 +1,6 @@
 use onceward_testkit::disk::Fault;
 use onceward_testkit::sim::{Faults, Report, run_seed};
+use onceward_testkit::stack;
 
 #[test]
 fn hundreds_of_power_cuts_break_no_guarantee() {
@@ -41,4 +42,11 @@ fn a_crash_at_every_io_operation_breaks_no_guarantee() {
 #[test]
 fn a_fault_at_every_io_operation_breaks_no_guarantee() {
     at_every_operation(Fault::Fail);
+}
+
+#[test]
+fn a_whole_service_has_each_effect_once_and_replays_its_first_answer() {
+    let mut total = stack::Counts::default();
+    (0..500).for_each(|seed| total += stack::run_seed(seed));
+    assert!(total.effects > 1000 && total.resumed_effects > 50 && total.replays > 500, "{total:?}");
 }

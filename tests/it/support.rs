@@ -56,7 +56,7 @@ pub fn fill(tenant: &Tenant, keys: std::ops::Range<u64>, result: &[u8]) {
 }
 
 /// Starts all before it waits for any.
-fn together<F: Future + Unpin>(futures: impl Iterator<Item = F>) -> Vec<F::Output> {
+pub fn together<F: Future + Unpin>(futures: impl Iterator<Item = F>) -> Vec<F::Output> {
     let started: Vec<_> =
         futures.map(|mut future| (onceward_testkit::poll_once(&mut future), future)).collect();
     let finish = |(polled, future)| match polled {

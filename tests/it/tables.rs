@@ -96,7 +96,7 @@ fn calling_the_store_from_a_closure_is_an_error() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn concurrent_closures_are_serial_and_share_syncs() {
+async fn concurrent_closures_are_serial() {
     let store = embedded(Store::builder());
     let tenant = store.tenant("shop").unwrap();
     let increment = |key: u16| {
@@ -115,7 +115,27 @@ async fn concurrent_closures_are_serial_and_share_syncs() {
     }
     seen.sort_unstable();
     assert!(seen.into_iter().eq(1..=500));
-    assert!(store.stats().await.unwrap().groups < 1000);
+    assert_eq!(store.stats().await.unwrap().writes, 1000);
+}
+
+#[test]
+fn closures_that_run_during_a_sync_share_the_next() {
+    let disk = onceward_testkit::disk::SimDisk::new(0);
+    let store = on_simulated_disk(&disk).unwrap();
+    let tenant = store.tenant("shop").unwrap();
+    let owners: Vec<_> = (0..50).map(|key| claimed(claim(&tenant, [key]))).collect();
+    let (stall, before) =
+        (crate::disk_faults::stall_syncs(&disk), store.stats().blocking().unwrap());
+    let commit =
+        |owner: onceward::Claim| owner.complete_with(|tx| tx.put("t", "row", "").map(|()| ""));
+    std::thread::scope(|scope| {
+        scope.spawn(|| together(owners.into_iter().map(|owner| commit(owner).into_future())));
+        eventually(|| tenant.usage().blocking().unwrap().open_claims == 0);
+        drop(stall);
+    });
+    // The stalled group and the one behind it, and an empty one before and after if the store idled.
+    let after = store.stats().blocking().unwrap();
+    assert!(after.writes - before.writes == 50 && after.groups - before.groups <= 4, "{after:?}");
 }
 
 #[test]

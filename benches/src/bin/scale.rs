@@ -9,6 +9,7 @@ use clap::Parser;
 use onceward::{Fingerprint, Outcome, Record, Store};
 use onceward_benches::keys::{Keys, Mix, key};
 use onceward_benches::load::{Callers, Load, Measured, Until};
+use onceward_benches::megabytes;
 use onceward_benches::peers::onceward::Onceward;
 
 /// A key, a fingerprint and a result.
@@ -43,14 +44,6 @@ enum Args {
     /// The process that `grow` kills
     #[command(hide = true)]
     Fill { directory: PathBuf, millions: u64 },
-}
-
-fn megabytes(field: &str) -> f64 {
-    let status = std::fs::read_to_string("/proc/self/status").expect("Linux");
-    let kilobytes = status
-        .lines()
-        .find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<f64>().ok());
-    kilobytes.expect("a known field") * 1024.0 / 1e6
 }
 
 fn report(label: &str, measured: Measured, store: &Store) {

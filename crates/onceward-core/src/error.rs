@@ -1,4 +1,7 @@
+//! The one error type. The free functions are for onceward's own crates, and so are not methods.
+
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 /// A result whose error is an [`Error`].
@@ -10,7 +13,12 @@ pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
     may_have_committed: bool,
+    store_stopped: bool,
+    source: Option<Arc<Source>>,
 }
+
+/// It is never changed, so a panic cannot leave it half-way.
+type Source = AssertUnwindSafe<Box<dyn std::error::Error + Send + Sync>>;
 
 /// The causes that a caller can tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,16 +54,18 @@ pub enum ErrorKind {
     Unavailable,
     /// This backend does not offer the call.
     Unsupported,
-    /// The store was called from inside a `complete_with` closure.
+    /// The store was called from inside a `complete_with` closure, or was waited for inside a
+    /// waker, recorder or subscriber that it had called.
     Reentrant,
-    /// A value could not be written as JSON, or a stored result no longer decodes.
+    /// A value could not be written as JSON that replays equal, or a stored result no longer decodes.
     Encoding,
 }
 
 impl Error {
     /// An error of the given kind, for example to test how your code handles it.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into(), may_have_committed: false }
+        let (message, store_stopped) = (message.to_string().into(), kind == ErrorKind::Closed);
+        Self { kind, message, may_have_committed: false, store_stopped, source: None }
     }
 
     /// The cause.
@@ -68,6 +78,32 @@ impl Error {
     pub fn may_have_committed(&self) -> bool {
         self.may_have_committed
     }
+
+    /// Whether the store will take no new claim until it is opened again, because it was closed or
+    /// stopped after a fault. If not, it refused only this call.
+    pub fn store_stopped(&self) -> bool {
+        self.store_stopped
+    }
+}
+
+/// The same error, with its [`source`](std::error::Error::source) set.
+pub fn with_source(error: Error, source: impl std::error::Error + Send + Sync + 'static) -> Error {
+    Error { source: Some(Arc::new(AssertUnwindSafe(Box::new(source)))), ..error }
+}
+
+/// The same error in other words.
+pub fn reworded(error: Error, message: impl fmt::Display) -> Error {
+    Error { message: message.to_string().into(), ..error }
+}
+
+/// The same error, with [`Error::store_stopped`] set.
+pub fn stopped(error: Error) -> Error {
+    Error { store_stopped: true, ..error }
+}
+
+/// The error's text without the note that `Display` may add.
+pub fn message(error: &Error) -> &str {
+    &error.message
 }
 
 /// Marks errors of writes with an unknown fate. A trait, to keep it out of the public API.
@@ -98,4 +134,9 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    /// The operating system's or the serializer's error, if there is one. The message includes it.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.source.as_ref().map(|source| &*source.0 as _)
+    }
+}

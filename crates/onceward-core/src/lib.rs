@@ -4,9 +4,10 @@
 
 mod backend;
 mod blob;
+pub mod callback;
 mod clock;
 pub mod codec;
-mod error;
+pub mod error;
 mod fingerprint;
 mod id;
 pub mod json;

@@ -65,6 +65,6 @@ impl Submitted {
 
 impl From<Reply<Swapped>> for Submitted {
     fn from(reply: Reply<Swapped>) -> Self {
-        Self(Fate::Undecided(reply))
+        Self(Fate::Undecided(Box::pin(crate::callback::with_contained_waker(reply))))
     }
 }

@@ -8,6 +8,22 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token(#[serde(with = "crate::codec::array")] pub [u8; 16]);
 
+impl Token {
+    /// The top bit of the sequence number, which format 1 never set.
+    const FORMAT_2: (usize, u8) = (8, 0x80);
+
+    /// Whether the record may have been fingerprinted by the rules of format 1.
+    pub fn may_be_format_1(self) -> bool {
+        self.0[Self::FORMAT_2.0] & Self::FORMAT_2.1 == 0
+    }
+
+    /// The same token, for a record whose fingerprint comes from elsewhere.
+    pub fn as_format_1(mut self) -> Self {
+        self.0[Self::FORMAT_2.0] &= !Self::FORMAT_2.1;
+        self
+    }
+}
+
 /// Names one write. Versions never repeat, also after a release, an expiry or a restore.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Version {
@@ -43,10 +59,10 @@ pub struct TokenMint {
 }
 
 impl TokenMint {
-    /// One of the mints of an opening of a store, each with its own `series`. `open_id` must be
+    /// One of the mints of an opening of a store, each with its own `series` below 128. `open_id` must be
     /// random.
     pub fn new(open_id: u64, series: u8) -> Self {
-        Self { open_id, sequence: AtomicU64::new(u64::from(series) << 56) }
+        Self { open_id, sequence: AtomicU64::new(u64::from(series | Token::FORMAT_2.1) << 56) }
     }
 
     /// A token that no mint has given before.

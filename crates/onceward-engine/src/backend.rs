@@ -1,5 +1,6 @@
 //! The engine as a [`Backend`]: which calls run on the caller's thread, and which in a lane.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use futures_channel::oneshot;
@@ -27,7 +28,15 @@ impl Engine {
         work: impl FnOnce(&Core) -> Result<T> + Send + 'static,
     ) -> Reply<T> {
         let (core, (sender, receiver)) = (self.0.clone(), oneshot::channel());
-        let sent = self.0.lanes.send(lane, Box::new(move || drop(sender.send(work(&core)))));
+        let sent = self.0.lanes.send(
+            lane,
+            Box::new(move || {
+                let done = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(&core)));
+                drop(sender.send(done.unwrap_or_else(|panic| {
+                    Err(core.journal.stop(crate::fault::panicked(&*panic)))
+                })));
+            }),
+        );
         Box::pin(async move {
             sent?;
             receiver.await.map_err(|_| worker_panicked().uncertain())?
@@ -141,6 +150,13 @@ impl Backend for Engine {
         if let Err(error) = core.journal.check() {
             return self.decided(Err(error), caller);
         }
+        if swap.admits() && core.lanes.deferred_bytes.load(Relaxed) > 64 << 20 {
+            let refusal = onceward_core::Error::new(
+                onceward_core::ErrorKind::Unavailable,
+                "over 64 MiB of results are waiting for the disk",
+            );
+            return self.decided(Err(refusal), caller);
+        }
         let hash = core.shards.hash(swap.write.id().as_bytes());
         let mut shard = core.shards.lock(hash);
         shard.hot.prefetch_room(&swap.write);
@@ -160,7 +176,14 @@ impl Backend for Engine {
         if let (true, Err(error)) = (swap.admits(), core.lanes.admit(hash)) {
             return self.decided(Err(error), caller);
         }
-        self.defer(shard, hash, move |core| core.swap_waiting(hash, swap, &no_rows)).into()
+        let bytes = swap.write.record().map_or(0, |record| record.usage().bytes);
+        core.lanes.deferred_bytes.fetch_add(bytes, Relaxed);
+        self.defer(shard, hash, move |core| {
+            let swapped = core.swap_waiting(hash, swap, &no_rows);
+            core.lanes.deferred_bytes.fetch_sub(bytes, Relaxed);
+            swapped
+        })
+        .into()
     }
 
     fn poll_durable(&self, wait: &mut Wait, context: &mut Context<'_>) -> Poll<Result<()>> {

@@ -126,6 +126,11 @@ impl Core {
         if directory_lock.is_none() {
             return Ok(());
         }
+        while self.config.threads == Threads::Own
+            && self.shards.each().any(|shard| !shard.deferred.is_empty())
+        {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
         // Without a checkpoint first: a full or damaged archive must not keep this from the disk.
         let synced = self.journal.drain().and_then(|()| self.journal.sync());
         self.journal.seal();

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use onceward_core::{Error, ErrorKind};
 
-pub(crate) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
+pub(crate) fn io_error(action: &str, path: &Path, error: io::Error) -> Error {
     let kind = match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => ErrorKind::StorageFull,
         io::ErrorKind::UnexpectedEof => {
@@ -14,7 +14,8 @@ pub(crate) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
         }
         _ => ErrorKind::Io,
     };
-    Error::new(kind, format!("cannot {action} {path:?}: {error}"))
+    let message = format!("cannot {action} {path:?}: {error}");
+    onceward_core::error::with_source(Error::new(kind, message), error)
 }
 
 pub(crate) fn damaged(path: &Path, what: impl Display) -> Error {
@@ -27,4 +28,9 @@ pub(crate) fn closed() -> Error {
 
 pub(crate) fn worker_panicked() -> Error {
     Error::new(ErrorKind::Io, "one of the store's threads panicked")
+}
+
+pub(crate) fn panicked(panic: &(dyn std::any::Any + Send)) -> Error {
+    let message = onceward_core::callback::panic_message(panic);
+    Error::new(ErrorKind::Io, format!("one of the store's threads panicked: {message}"))
 }

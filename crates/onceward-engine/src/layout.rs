@@ -26,6 +26,7 @@ pub(crate) const JOURNAL: &str = "journal";
 pub(crate) const ARCHIVE: &str = "archive";
 pub(crate) const RESERVE: &str = "reserve";
 const NEW_JOURNAL: &str = "journal.new";
+pub(crate) const COPIED_JOURNAL: &str = "unfinished";
 /// Systems put these in any directory, the root of a fresh volume above all.
 const HARMLESS: [&str; 2] = ["lost+found", ".DS_Store"];
 const LOCK_RETRY: Duration = Duration::from_millis(10);
@@ -41,7 +42,7 @@ pub(crate) fn in_directory<T>(
     action: &str,
     result: io::Result<T>,
 ) -> Result<T> {
-    result.map_err(|error| io_error(action, directory.path(), &error))
+    result.map_err(|error| io_error(action, directory.path(), error))
 }
 
 pub(crate) fn no_store(directory: &dyn Directory) -> Error {
@@ -72,6 +73,10 @@ pub(crate) fn lock(directory: &dyn Directory, wait: Duration) -> Result<Lock> {
 pub(crate) fn contents(directory: &dyn Directory) -> Result<Contents> {
     let names = in_directory(directory, "list", directory.list())?;
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
+    if has(COPIED_JOURNAL) {
+        let message = format!("{:?} holds an unfinished backup or salvage", directory.path());
+        return Err(Error::new(ErrorKind::NotAStore, message));
+    }
     let ours = [JOURNAL, ARCHIVE, RESERVE, NEW_JOURNAL];
     let foreign = names
         .iter()
@@ -100,8 +105,10 @@ pub(crate) fn create(
     fill: impl FnOnce(&Archive, &mut Meta) -> Result<()>,
 ) -> Result<()> {
     let sync_names = || in_directory(directory, "sync", directory.sync());
+    let first_name =
+        if config.opening == crate::Opening::Existing { COPIED_JOURNAL } else { NEW_JOURNAL };
     let store = StoreId(config.random("store id")?);
-    let journal = JournalFile { file: NamedFile::open(directory, NEW_JOURNAL)?, store };
+    let journal = JournalFile { file: NamedFile::open(directory, first_name)?, store };
     sync_names()?;
 
     let ring = Ring { salt: config.random("first salt")?, capacity: ring_capacity(config) };
@@ -121,7 +128,7 @@ pub(crate) fn create(
     journal.write_header(meta.checkpoint, ring)?;
     journal.grow(0, ring.capacity)?;
     sync_names()?;
-    in_directory(directory, "rename a file in", directory.rename(NEW_JOURNAL, JOURNAL))?;
+    in_directory(directory, "rename a file in", directory.rename(first_name, JOURNAL))?;
     sync_names()
 }
 

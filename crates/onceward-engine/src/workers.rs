@@ -41,7 +41,7 @@ fn run(
     let core = core.clone();
     spawn(name, move || {
         if let Err(error) = catch_unwind(AssertUnwindSafe(|| work(&core)))
-            .unwrap_or_else(|_| Err(worker_panicked()))
+            .unwrap_or_else(|panic| Err(crate::fault::panicked(&*panic)))
         {
             core.journal.stop(error);
         }
@@ -121,12 +121,18 @@ pub(crate) enum Lane {
 pub(crate) struct Lanes {
     threads: Threads,
     lanes: [Mutex<Option<Sender<Job>>>; 2 * LANES_PER_KIND + 2],
+    pub(crate) deferred_bytes: std::sync::atomic::AtomicU64,
     queued: (Sender<Job>, Receiver<Job>),
 }
 
 impl Lanes {
     pub(crate) fn new(threads: Threads) -> Self {
-        Self { threads, lanes: Default::default(), queued: crossbeam_channel::unbounded() }
+        Self {
+            threads,
+            lanes: Default::default(),
+            deferred_bytes: 0.into(),
+            queued: crossbeam_channel::unbounded(),
+        }
     }
 
     pub(crate) fn send(&self, lane: Lane, job: Job) -> Result<()> {

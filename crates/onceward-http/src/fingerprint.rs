@@ -4,15 +4,25 @@ use std::convert::Infallible;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
-use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use onceward::{Fingerprint, FingerprintBuilder};
 use onceward_core::json::{self, NullMembers};
 
+use crate::canonical::{self, ContentType};
+
+const FORM: &str = "application/x-www-form-urlencoded";
+const MULTIPART: &str = "multipart/form-data";
+
+/// In a request's extensions, it asks for the fingerprint of format 1. That took the query and
+/// forms byte for byte, and left out the media type.
+#[derive(Clone)]
+pub(crate) struct Format1;
+
 /// The layer's default fingerprint, for use in a [hook](crate::IdempotencyLayer::fingerprint).
 ///
-/// It covers the method, the path, the query and the body. In a JSON body, the order of members,
-/// whitespace and escapes do not count, and numbers are compared exactly. In a
+/// It covers the method, the path, the query, the media type and the body. In a JSON body, the
+/// order of members, whitespace and escapes do not count, and numbers are compared exactly. In a
+/// query or a form, percent-encoding and the order of different names do not count. In a
 /// `multipart/form-data` body, the boundary does not count.
 ///
 /// ```
@@ -34,32 +44,37 @@ pub(crate) fn with_fields(
     body: &[u8],
     counts: &dyn Fn(&str) -> bool,
 ) -> Fingerprint {
-    let uri = &parts.uri;
-    // A nested router strips its prefix, which may hold the id of what is charged.
-    #[cfg(feature = "axum")]
-    let uri = parts.extensions.get::<axum::extract::OriginalUri>().map_or(uri, |whole| &whole.0);
+    let (is_format_1, content_type) =
+        (parts.extensions.get::<Format1>().is_some(), ContentType::of(parts));
+    let uri =
+        if is_format_1 { canonical::format_1_uri(parts) } else { canonical::original_uri(parts) };
+    let uri = uri.unwrap_or(&parts.uri);
+    let query = uri.query().unwrap_or_default();
     let head = (Fingerprint::builder().part("onceward-http 1").part(parts.method.as_str()))
         .part(uri.path())
-        .part(uri.query().unwrap_or_default());
-
-    let content_type = parts.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
-    let content_type = content_type.unwrap_or_default();
-    let media_type = content_type.split(';').next().unwrap_or_default().trim();
-    let suffix = || media_type.rsplit_once('+').map_or("", |(_, suffix)| suffix);
-    let understood = if media_type.eq_ignore_ascii_case("application/json")
-        || suffix().eq_ignore_ascii_case("json")
-    {
+        .part(if is_format_1 { query.into() } else { canonical::form(query.as_bytes()) });
+    // Each way to read a body implies one media type, which so keeps its fingerprint of format 1.
+    let read_as = |way: &str, implied_type: &str| {
+        let counted = (!is_format_1 && !body.is_empty()).then(|| content_type.canonical());
+        match counted.filter(|counted| counted != implied_type) {
+            Some(counted) => head.clone().part("type").part(counted).part(way),
+            None => head.clone().part(way),
+        }
+    };
+    let understood = if content_type.is_json() {
         json::canonical_with(body, NullMembers::Keep, counts)
-            .map(|canonical| head.clone().part("json").part(canonical))
-    } else if media_type.eq_ignore_ascii_case("multipart/form-data") {
+            .map(|canonical| read_as("json", "application/json").part(canonical))
+    } else if content_type.is(MULTIPART) {
         // The whole body is at hand, so the parser never waits.
-        multipart(head.clone().part("multipart"), content_type, body, counts)
+        multipart(read_as("multipart", MULTIPART), content_type.text, body, counts)
             .now_or_never()
             .and_then(Result::ok)
+    } else if content_type.is(FORM) && !is_format_1 && !body.is_empty() {
+        Some(read_as("form", FORM).part(canonical::form(body)))
     } else {
         None
     };
-    understood.unwrap_or_else(|| head.part("bytes").part(body)).finish()
+    understood.unwrap_or_else(|| read_as("bytes", "text/plain").part(body)).finish()
 }
 
 async fn multipart(

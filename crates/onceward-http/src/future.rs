@@ -9,6 +9,7 @@ use http::Response;
 use pin_project_lite::pin_project;
 
 use crate::Body;
+use crate::background::Cost;
 
 type Answer<E> = Result<Response<Body>, E>;
 
@@ -23,7 +24,7 @@ impl<E: Send + 'static> ResponseFuture<E> {
     /// `admit` breaks with an answer, or goes on with the work that must finish.
     pub(crate) fn new<A, R>(admit: A) -> Self
     where
-        A: Future<Output = ControlFlow<Answer<E>, R>> + Send + 'static,
+        A: Future<Output = ControlFlow<Answer<E>, (R, Cost)>> + Send + 'static,
         R: Future<Output = Answer<E>> + Send + 'static,
     {
         Self(Some(Box::pin(Stage::Admitting { admit })))
@@ -44,10 +45,11 @@ impl<E: Send + 'static> Future for ResponseFuture<E> {
 
 impl<E: Send + 'static> Drop for ResponseFuture<E> {
     fn drop(&mut self) {
-        if let Some(exchange) = self.0.take().filter(|exchange| exchange.must_finish())
+        if let Some(exchange) = self.0.take()
+            && let Some(charge) = exchange.cost_of_finishing().map(Cost::charge)
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn(async { drop(exchange.await) });
+            runtime.spawn(async { drop((exchange.await, charge)) });
         }
     }
 }
@@ -59,7 +61,8 @@ impl<E: Send + 'static> fmt::Debug for ResponseFuture<E> {
 }
 
 trait Exchange: Future + Send {
-    fn must_finish(&self) -> bool;
+    /// `None` while it may still be cancelled.
+    fn cost_of_finishing(&self) -> Option<&Cost>;
 }
 
 pin_project! {
@@ -67,20 +70,20 @@ pin_project! {
     #[project = Projected]
     enum Stage<A, R> {
         Admitting { #[pin] admit: A },
-        Running { #[pin] run: R },
+        Running { #[pin] run: R, cost: Cost },
     }
 }
 
-impl<A: Future<Output = ControlFlow<R::Output, R>>, R: Future> Future for Stage<A, R> {
+impl<A: Future<Output = ControlFlow<R::Output, (R, Cost)>>, R: Future> Future for Stage<A, R> {
     type Output = R::Output;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<R::Output> {
         loop {
             match self.as_mut().project() {
-                Projected::Running { run } => return run.poll(context),
+                Projected::Running { run, .. } => return run.poll(context),
                 Projected::Admitting { admit } => match ready!(admit.poll(context)) {
                     ControlFlow::Break(answer) => return Poll::Ready(answer),
-                    ControlFlow::Continue(run) => self.set(Self::Running { run }),
+                    ControlFlow::Continue((run, cost)) => self.set(Self::Running { run, cost }),
                 },
             }
         }
@@ -91,7 +94,10 @@ impl<A: Send, R: Send> Exchange for Stage<A, R>
 where
     Self: Future,
 {
-    fn must_finish(&self) -> bool {
-        matches!(self, Self::Running { .. })
+    fn cost_of_finishing(&self) -> Option<&Cost> {
+        match self {
+            Self::Admitting { .. } => None,
+            Self::Running { cost, .. } => Some(cost),
+        }
     }
 }

@@ -2,14 +2,16 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderName, Method, request, response};
+use http::{HeaderName, HeaderValue, Method, request, response};
 use onceward::{Fingerprint, Store};
 
+use crate::background::Background;
 use crate::stored::Cookies;
 use crate::{Disposition, Idempotency, fingerprint};
 
 type OnRequest<T> = Arc<dyn Fn(&request::Parts) -> T + Send + Sync>;
 type Fingerprinter = Arc<dyn Fn(&request::Parts, &[u8]) -> Fingerprint + Send + Sync>;
+type Classifier = Arc<dyn Fn(&response::Parts) -> Disposition + Send + Sync>;
 
 /// Makes a service's POST and PATCH requests safe to retry. See the [crate](crate) for the rules.
 ///
@@ -40,8 +42,10 @@ pub(crate) struct Settings {
     pub(crate) header: HeaderName,
     pub(crate) key_length_max: usize,
     pub(crate) key_optional: OnRequest<bool>,
-    pub(crate) fingerprint: Fingerprinter,
-    pub(crate) classify: Arc<dyn Fn(&response::Parts) -> Disposition + Send + Sync>,
+    pub(crate) fingerprint: Option<Fingerprinter>,
+    /// Whether the hook replaces the default fingerprint, and does not only choose its fields.
+    pub(crate) has_own_fingerprint: bool,
+    pub(crate) classify: Option<Classifier>,
     pub(crate) wait: Duration,
     pub(crate) ttl: Option<Duration>,
     pub(crate) lease: Option<Duration>,
@@ -49,7 +53,25 @@ pub(crate) struct Settings {
     pub(crate) request_bytes_max: usize,
     pub(crate) response_bytes_max: usize,
     pub(crate) cookies: Cookies,
+    pub(crate) background: Arc<Background>,
+    pub(crate) background_bytes_max: usize,
     pub(crate) documentation_url: String,
+    pub(crate) challenge: HeaderValue,
+}
+
+impl Settings {
+    /// Whether both would treat a key alike, so that one of them can act for both.
+    pub(crate) fn agrees_with(&self, other: &Self) -> bool {
+        let rules = |it: &Self| {
+            let hooks = [
+                it.fingerprint.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
+                it.classify.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
+            ];
+            let sizes = [it.request_bytes_max, it.response_bytes_max];
+            (hooks, sizes, it.wait, it.ttl, it.lease, it.resume, it.cookies)
+        };
+        onceward::internal::is_same_store(&self.store, &other.store) && rules(self) == rules(other)
+    }
 }
 
 impl IdempotencyLayer {
@@ -66,8 +88,9 @@ impl IdempotencyLayer {
             header: HeaderName::from_static("idempotency-key"),
             key_length_max: 255,
             key_optional: Arc::new(|_| false),
-            fingerprint: Arc::new(fingerprint::request_fingerprint),
-            classify: Arc::new(|parts| Disposition::of(parts.status)),
+            fingerprint: None,
+            has_own_fingerprint: false,
+            classify: None,
             wait: Duration::ZERO,
             ttl: None,
             lease: None,
@@ -75,7 +98,10 @@ impl IdempotencyLayer {
             request_bytes_max: 2 << 20,
             response_bytes_max: usize::MAX,
             cookies: Cookies::Dropped,
+            background: Background::new().into(),
+            background_bytes_max: 128 << 20,
             documentation_url: "/docs/idempotency".into(),
+            challenge: HeaderValue::from_static("Bearer"),
         }))
     }
 
@@ -113,18 +139,22 @@ impl IdempotencyLayer {
     }
 
     /// Supplies the whole fingerprint from a request and its body, in place of
-    /// [`request_fingerprint`](crate::request_fingerprint).
+    /// [`request_fingerprint`](crate::request_fingerprint). It may be called more than once.
     pub fn fingerprint(
         self,
         fingerprint: impl Fn(&request::Parts, &[u8]) -> Fingerprint + Send + Sync + 'static,
     ) -> Self {
-        self.with(|settings| settings.fingerprint = Arc::new(fingerprint))
+        self.with(|settings| {
+            settings.fingerprint = Some(Arc::new(fingerprint));
+            settings.has_own_fingerprint = true;
+        })
     }
 
     /// Selects, by name, the top-level JSON members and multipart fields that count in the default
     /// fingerprint. For example, `|name| name != "sent_at"`.
     pub fn fingerprint_fields(self, counts: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         self.fingerprint(move |parts, body| fingerprint::with_fields(parts, body, &counts))
+            .with(|settings| settings.has_own_fingerprint = false)
     }
 
     /// Decides what responses mean for their keys, in place of [`Disposition::of`]. A
@@ -133,7 +163,7 @@ impl IdempotencyLayer {
         self,
         classify: impl Fn(&response::Parts) -> Disposition + Send + Sync + 'static,
     ) -> Self {
-        self.with(|settings| settings.classify = Arc::new(classify))
+        self.with(|settings| settings.classify = Some(Arc::new(classify)))
     }
 
     /// Has a duplicate wait this long for the first request's response before it gets 409.
@@ -166,6 +196,18 @@ impl IdempotencyLayer {
     /// of 1 MiB by default, holds too. A larger response reaches the first client only.
     pub fn max_response_bytes(self, bytes: usize) -> Self {
         self.with(|settings| settings.response_bytes_max = bytes)
+    }
+
+    /// Limits the handlers that go on after their clients have left, in place of 128 MiB. Each
+    /// counts as its request body plus the size of recent responses, and as 16 KiB at least. At the
+    /// limit new keys get 503, while replays go on.
+    pub fn max_background_bytes(self, bytes: usize) -> Self {
+        self.with(|settings| settings.background_bytes_max = bytes)
+    }
+
+    /// The `WWW-Authenticate` header of the layer's 401, in place of `Bearer`.
+    pub fn www_authenticate(self, challenge: HeaderValue) -> Self {
+        self.with(|settings| settings.challenge = challenge)
     }
 
     /// Stores and replays `Set-Cookie`, which is left out by default.

@@ -28,15 +28,17 @@
 //! | first use | the handler's response, once it is durable |
 //! | a retry | the same response, with `Idempotent-Replayed: true` |
 //! | a retry while the handler runs | 409 |
-//! | the same key with another method, path, query or body | 422 |
-//! | a retry after a crash or a panic | 500, and the handler does not run |
-//! | quota reached; store unavailable | 429; 503 |
+//! | the same key with another method, path, query, media type or body | 422 |
+//! | a retry after a crash, a panic or a time-out inside the layer | 500, and the handler does not run |
+//! | quota reached; store unavailable or overloaded | 429; 503 |
 //!
 //! The handler finds its [`onceward::Attempt`] in the request's extensions. Put authentication,
 //! compression and time-outs outside this layer. On a tokio runtime, a handler that has started
 //! runs to its end even if the client leaves.
 
+mod background;
 mod body;
+mod canonical;
 mod disposition;
 mod exchange;
 mod fingerprint;

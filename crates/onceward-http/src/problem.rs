@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
 use onceward::{Error, ErrorKind};
+use onceward_core::callback::contain;
 
-use crate::Body;
+use crate::{Body, Disposition};
 
 #[derive(Debug)]
 pub(crate) enum Problem {
@@ -24,6 +25,8 @@ pub(crate) enum Problem {
     ResponseUnreadable,
     QuotaExceeded,
     StoreUnavailable,
+    Overloaded,
+    Misconfigured,
 }
 
 impl From<Error> for Problem {
@@ -33,7 +36,9 @@ impl From<Error> for Problem {
             ErrorKind::QuotaExceeded => Self::QuotaExceeded,
             ErrorKind::TooLarge => Self::InvalidKey("The key is too long.".into()),
             _ => {
-                tracing::error!(target: "onceward", %error, "cannot claim a request's key");
+                contain(
+                    || tracing::error!(target: "onceward", %error, "cannot claim a request's key"),
+                );
                 Self::StoreUnavailable
             }
         }
@@ -41,6 +46,12 @@ impl From<Error> for Problem {
 }
 
 impl Problem {
+    /// For a set-up that could run a handler twice or replay the wrong response. `remedy` is logged.
+    pub(crate) fn misconfigured(remedy: &str) -> Self {
+        contain(|| tracing::error!(target: "onceward", "a request was refused: {remedy}"));
+        Self::Misconfigured
+    }
+
     /// The status, the fragment of the `type`, and the title.
     fn kind(&self) -> (StatusCode, &'static str, &'static str) {
         use StatusCode as S;
@@ -64,6 +75,8 @@ impl Problem {
             Self::StoreUnavailable => {
                 (S::SERVICE_UNAVAILABLE, "store-unavailable", "Idempotency store unavailable")
             }
+            Self::Overloaded => (S::SERVICE_UNAVAILABLE, "overloaded", "Too much work in progress"),
+            Self::Misconfigured => (server_error, "misconfigured", "Idempotency misconfigured"),
         }
     }
 
@@ -86,28 +99,62 @@ impl Problem {
                 "The request was carried out, but its response cannot be replayed.".into()
             }
             Self::QuotaExceeded => "No new key is accepted for now. Nothing was done.".into(),
-            Self::StoreUnavailable => "Nothing was done. Retry with the same key.".into(),
+            Self::StoreUnavailable | Self::Overloaded => {
+                "Nothing was done. Retry with the same key.".into()
+            }
+            Self::Misconfigured => {
+                "The service cannot make this request safe to retry, and its log says why. Nothing \
+                 was done."
+                    .into()
+            }
         }
     }
 
-    pub(crate) fn into_response(self, documentation_url: &str) -> Response<Body> {
-        let (status, name, title) = self.kind();
-        let retry_after_seconds = match &self {
-            Self::InProgress(wait) => Some(wait.as_secs().max(1)),
-            Self::QuotaExceeded | Self::StoreUnavailable => Some(1),
+    /// The `type` of the `error` object, in the words of Stripe's API, whose clients act on it.
+    fn error_type(&self) -> &'static str {
+        match self {
+            Self::InProgress(_) | Self::Mismatch => "idempotency_error",
+            Self::QuotaExceeded => "rate_limit_error",
+            _ if self.kind().0.is_client_error() => "invalid_request_error",
+            _ => "api_error",
+        }
+    }
+
+    pub(crate) fn into_response(
+        self,
+        documentation_url: &str,
+        challenge: &HeaderValue,
+    ) -> Response<Body> {
+        let ((status, name, title), error_type) = (self.kind(), self.error_type());
+        let mut response = Response::new(Body::default());
+        *response.status_mut() = status;
+        // A layer around this one, with a key of its own, must not store the refusal.
+        response.extensions_mut().insert(Disposition::Release);
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+        headers.extend(match &self {
+            Self::InProgress(wait) => Some((RETRY_AFTER, wait.as_secs().max(1).into())),
+            Self::QuotaExceeded | Self::StoreUnavailable | Self::Overloaded => {
+                Some((RETRY_AFTER, 1.into()))
+            }
+            Self::NoTenant => Some((WWW_AUTHENTICATE, challenge.clone())),
             _ => None,
-        };
+        });
+        if matches!(
+            self,
+            Self::OutcomeUnknown | Self::ResponseNotStored(_) | Self::ResponseUnreadable
+        ) {
+            response.extensions_mut().insert(Disposition::Abandon);
+        }
+        let detail = self.detail();
         let document = serde_json::json!({
             "type": format!("{documentation_url}#{name}"),
             "title": title,
             "status": status.as_u16(),
-            "detail": self.detail(),
+            "detail": detail,
+            // Some clients take any body without this object for a success, whatever its status.
+            "error": {"type": error_type, "code": name, "message": detail},
         });
-        let mut response = Response::new(Bytes::from(document.to_string()).into());
-        *response.status_mut() = status;
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
-        headers.extend(retry_after_seconds.map(|seconds| (RETRY_AFTER, seconds.into())));
-        response
+        response.map(|_| Bytes::from(document.to_string()).into())
     }
 }

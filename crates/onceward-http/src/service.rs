@@ -1,18 +1,20 @@
 use std::fmt;
-use std::future::Pending;
+use std::future::{Pending, poll_fn};
 use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{Request, Response};
-use onceward::Attempt;
 use tower_service::Service;
 
+use crate::background::Cost;
 use crate::body::{Body, BoxError};
-use crate::exchange::Admitted;
+use crate::disposition::Observed;
+use crate::exchange::{Admitted, ClaimedBy};
 use crate::future::ResponseFuture;
 use crate::layer::Settings;
 use crate::problem::Problem;
@@ -41,10 +43,7 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut parts, body) = request.into_parts();
-        // An outer copy of the layer holds the key already, and would be taken for a duplicate.
-        let is_covered = parts.extensions.get::<Attempt>().is_some();
-        let key = if is_covered { Ok(None) } else { self.settings.key(&parts) };
-        let Some(key) = key.transpose() else {
+        let Some(key) = self.settings.key(&parts).transpose() else {
             let passed = self.inner.call(Request::from_parts(parts, body));
             return ResponseFuture::new::<_, Pending<_>>(passed.map(|response| {
                 ControlFlow::Break(response.map(|response| response.map(Body::new)))
@@ -61,17 +60,29 @@ where
                 Err(problem) => return ControlFlow::Break(Ok(settings.refuse(problem))),
             };
             parts.extensions.insert(onceward::internal::attempt(&claim));
+            parts.extensions.insert(ClaimedBy(settings.clone()));
+            let cost = Cost { background: settings.background.clone(), request_bytes: body.len() };
             let on_panic = settings.clone();
             // Each path that stores nothing and releases nothing drops the claim, which abandons it.
             let run = async move {
-                let handler = inner.call(Request::from_parts(parts, body.into()));
-                let (parts, body) = handler.await?.into_parts();
-                let body = settings.settle(claim, &parts, Body::new(body)).await;
+                let mut observed = Observed::of_request(&parts, &body);
+                let response = {
+                    let mut handler = pin!(inner.call(Request::from_parts(parts, body.into())));
+                    poll_fn(|context| {
+                        let polled = handler.as_mut().poll(context);
+                        observed.waited |= polled.is_pending();
+                        polled
+                    })
+                    .await?
+                };
+                let (parts, body) = response.into_parts();
+                let body = settings.settle(claim, observed, &parts, Body::new(body)).await;
                 Ok(Response::from_parts(parts, body))
             };
-            ControlFlow::Continue(AssertUnwindSafe(run).catch_unwind().map(move |ran| {
+            let run = AssertUnwindSafe(run).catch_unwind().map(move |ran| {
                 ran.unwrap_or_else(|_panic| Ok(on_panic.refuse(Problem::OutcomeUnknown)))
-            }))
+            });
+            ControlFlow::Continue((run, cost))
         })
     }
 }

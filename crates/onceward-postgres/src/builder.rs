@@ -112,7 +112,8 @@ impl Builder {
                     self.pool_size
                 ));
             }
-            if internal::backend_settings(&self.settings.store)?.id_bytes_max > ID_BYTES_MAX {
+            let store = internal::backend_settings(&self.settings.store)?;
+            if store.id_bytes_max > ID_BYTES_MAX {
                 return invalid(format!(
                     "on PostgreSQL, a tenant and a key may take {ID_BYTES_MAX} bytes together"
                 ));
@@ -123,7 +124,7 @@ impl Builder {
                 connections,
                 sql: Statements::new(&table),
                 table,
-                create_table: self.create_table,
+                create_table: self.create_table && store.create,
             })
         })
     }

@@ -79,7 +79,13 @@ impl Builder {
     /// [`Unsupported`](onceward::ErrorKind::Unsupported) if it may evict or is too old, and
     /// [`InvalidInput`](onceward::ErrorKind::InvalidInput) for a setting.
     pub fn connect(self) -> Op<Store> {
+        let store = onceward::internal::backend_settings(&self.settings.store);
         onceward_remote::connect(self.settings, move |_| {
+            if !store?.create {
+                let message =
+                    "Redis cannot tell a missing store from an empty one: leave out create(false)";
+                return Err(onceward::Error::new(onceward::ErrorKind::Unsupported, message));
+            }
             Ok(Redis::new(Connector::new(&self.urls)?, Prefix::new(self.prefix)?, self.eviction))
         })
     }

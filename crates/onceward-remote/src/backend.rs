@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use futures_timer::Delay;
 use onceward::{Op, Store, internal};
+use onceward_core::callback::{contain, with_contained_waker};
 use onceward_core::{
     Backend, BackendStats, BoxFuture, Caller, Error, ErrorKind, Page, Quota, Record, RecordId,
     Reply, Result, Scan, Seen, Span, Submitted, Swap, TenantName, Timestamp, Usage, ready,
@@ -72,7 +73,9 @@ pub fn connect<S: Server>(
             shared.retrying(|| shared.server.check()).await
         });
         if !condition.await?.synced {
-            tracing::warn!(target: "onceward", "{} is not known to sync before it answers: a crash of the server can lose keys", S::NAME);
+            contain(
+                || tracing::warn!(target: "onceward", "{} is not known to sync before it answers: a crash of the server can lose keys", S::NAME),
+            );
         }
         if own.background_sweep {
             drop(remote.0.runtime.spawn(sweep_regularly(Arc::downgrade(&remote.0))));
@@ -88,7 +91,7 @@ async fn sweep_regularly<S: Server>(shared: Weak<Shared<S>>) -> Result<()> {
             return Ok(());
         };
         if let Err(error) = shared.sweep().await {
-            tracing::warn!(target: "onceward", %error, "a sweep failed");
+            contain(|| tracing::warn!(target: "onceward", %error, "a sweep failed"));
         }
     }
 }
@@ -115,7 +118,7 @@ impl<S: Server> Remote<S> {
         if self.0.closed.load(SeqCst) {
             return closed();
         }
-        Box::pin(self.0.runtime.spawn(work(self.0.clone())))
+        Box::pin(with_contained_waker(self.0.runtime.spawn(work(self.0.clone()))))
     }
 }
 
@@ -174,7 +177,7 @@ impl<S: Server> Shared<S> {
         let this = self.clone();
         let refreshed = self.runtime.spawn(async move {
             if let Err(error) = this.refresh_census(|census| !census.is_stale()).await {
-                tracing::error!(target: "onceward", %error, "cannot count the records: quotas are not enforced");
+                contain(|| tracing::error!(target: "onceward", %error, "cannot count the records: quotas are not enforced"));
                 // The old count would only ever grow, and lock tenants out.
                 *this.census.lock() = Some(Census::starting_now());
             }

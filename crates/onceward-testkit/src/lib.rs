@@ -7,6 +7,7 @@ pub mod disk;
 pub mod fuzz;
 pub mod model;
 pub mod sim;
+pub mod stack;
 mod support;
 
 pub use support::{SimClock, claimed, fingerprint, poll_once, recovered, small_config};

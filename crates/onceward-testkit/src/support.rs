@@ -82,3 +82,14 @@ impl Clock for SimClock {
         self.truth.sleep(span)
     }
 }
+
+/// Prints its text if it is dropped by a panic, to say how a failed run is replayed.
+pub(crate) struct OnPanic(pub(crate) String);
+
+impl Drop for OnPanic {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.0);
+        }
+    }
+}

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use onceward_core::{ManualClock, Result, Span};
 use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
-use onceward_engine::{Config, Engine};
+use onceward_engine::{Config, Engine, Opening};
 
 use crate::admin::Listener;
 use crate::limits::Limits;
 use crate::policy::{Quota, Terms};
 use crate::store::{Settings, Store};
+use crate::tables::outlast_cancelled_jobs;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -51,6 +52,7 @@ pub struct Builder {
     pub(crate) store_quota: Quota,
     pub(crate) limits: Limits,
     durability: Durability,
+    pub(crate) create: bool,
     lock_wait: Duration,
     admin_socket: bool,
     reserve_bytes: Option<u64>,
@@ -67,6 +69,7 @@ impl Default for Builder {
             store_quota: Quota::new(),
             limits: Limits::default(),
             durability: Durability::Synced,
+            create: true,
             lock_wait: Duration::ZERO,
             admin_socket: false,
             reserve_bytes: None,
@@ -128,6 +131,22 @@ impl Builder {
         Self { durability, ..self }
     }
 
+    /// Whether opening creates a store where there is none, as it does by default.
+    ///
+    /// Turn it off in production. A volume that comes up empty is then an error, where it would be
+    /// a new store in which every retry runs again. On PostgreSQL the table must then exist. Redis
+    /// cannot tell a missing store from an empty one, and refuses the setting.
+    ///
+    /// ```
+    /// # use onceward::{ErrorKind, Store};
+    /// # let empty_volume = tempfile::tempdir().unwrap();
+    /// let refused = Store::builder().create(false).open(&empty_volume).unwrap_err();
+    /// assert_eq!(refused.kind(), ErrorKind::NotAStore);
+    /// ```
+    pub fn create(self, create: bool) -> Self {
+        Self { create, ..self }
+    }
+
     /// How long opening waits for another process to let go of the directory, as in a restart
     /// that overlaps the old process. By default it fails at once.
     pub fn lock_wait(self, lock_wait: Duration) -> Self {
@@ -169,7 +188,8 @@ impl Builder {
     /// [`Damaged`]: crate::ErrorKind::Damaged
     /// [`InvalidInput`]: crate::ErrorKind::InvalidInput
     pub fn open(self, directory: impl AsRef<Path>) -> Result<Store> {
-        let store = self.open_in(&OsDirectory::new(directory.as_ref()), |_| {})?;
+        let files = OsDirectory::new(directory.as_ref());
+        let store = outlast_cancelled_jobs(|| self.open_in(&files, |_| {}))?;
         if self.admin_socket {
             let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0.shared))?;
             *store.0.admin_socket.lock() = Some(listener);
@@ -179,7 +199,7 @@ impl Builder {
 
     /// A store that lives in memory and is gone when dropped, for tests. It runs the same engine.
     pub fn in_memory(self) -> Result<Store> {
-        self.open_in(&MemoryDirectory::default(), |_| {})
+        self.create(true).open_in(&MemoryDirectory::default(), |_| {})
     }
 
     pub(crate) fn open_in(
@@ -214,6 +234,7 @@ impl Builder {
                     Span::checked("sync interval", interval)?.into(),
                 ),
             },
+            opening: if self.create { Opening::CreateIfMissing } else { Opening::Existing },
             lock_wait: self.lock_wait,
             journal_bytes,
             reserve_bytes: self.reserve_bytes.unwrap_or(journal_bytes / 3 * 4),

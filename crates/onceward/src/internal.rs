@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use onceward_core::rules::Action;
-use onceward_core::{Backend, Caller, Error, ErrorKind, Quota, Result, Swap};
+use onceward_core::{
+    Backend, Caller, Error, ErrorKind, Fingerprint, Quota, RecordId, Result, Swap,
+};
 use onceward_engine::fs::Directory;
 use onceward_engine::{Config, Engine};
 
@@ -16,6 +18,8 @@ use crate::{Attempt, Builder, Claim, ClaimOp, Op, Store};
 pub struct BackendSettings {
     /// The cap on the whole store.
     pub cap: Quota,
+    /// Whether a missing store may be created.
+    pub create: bool,
     /// Whether to sweep without being asked.
     pub background_sweep: bool,
     /// The most that a tenant's name and a key take together.
@@ -33,6 +37,7 @@ pub fn backend_settings(builder: &Builder) -> Result<BackendSettings> {
     }
     Ok(BackendSettings {
         cap: builder.store_quota.0,
+        create: builder.create,
         background_sweep: builder.background_sweep,
         id_bytes_max: builder.limits.tenant + builder.limits.key,
     })
@@ -62,9 +67,24 @@ pub fn max_result_bytes(store: &Store) -> usize {
     store.0.settings.limits.result
 }
 
-/// Claims, and takes over from a vanished owner only if `take_over` says so.
-pub fn claim(op: ClaimOp, take_over: bool) -> impl Future<Output = Result<Answer>> {
-    op.answer(Caller::Async, take_over)
+/// Claims, and takes over from a vanished owner only if `take_over` says so. `format_1` gives the
+/// fingerprint that the request had in format 1.
+pub fn claim(
+    op: ClaimOp,
+    take_over: bool,
+    format_1: impl Fn() -> Option<Fingerprint>,
+) -> impl Future<Output = Result<Answer>> {
+    op.answer(Caller::Async, take_over, format_1)
+}
+
+/// Whether both are handles of one open store.
+pub fn is_same_store(one: &Store, other: &Store) -> bool {
+    Arc::ptr_eq(&one.0.shared, &other.0.shared)
+}
+
+/// The tenant and the key that the attempt works on.
+pub fn claimed_id(attempt: &Attempt) -> &RecordId {
+    &attempt.0.claimed.id
 }
 
 /// The claim's attempt value.

@@ -23,7 +23,7 @@ impl<T: Send + 'static> Op<T> {
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        Self(Box::new(|caller| match refuse_reentry() {
+        Self(Box::new(|caller| match refuse_reentry(caller) {
             Ok(()) => Box::pin(start(caller)),
             Err(error) => onceward_core::ready(Err(error)),
         }))

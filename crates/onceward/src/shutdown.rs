@@ -5,10 +5,14 @@ use std::time::Duration;
 use event_listener::Event;
 use futures_lite::future::or;
 use futures_timer::Delay;
+use onceward_core::callback::with_contained_waker;
 use onceward_core::{Error, ErrorKind, Result, Span};
 
 use crate::striped::Striped;
 use crate::{Op, Store};
+
+/// How long waiting duplicates get to read their key's last state. Their futures may not be polled.
+const DISMISSAL_WAIT: Duration = Duration::from_secs(2);
 
 /// A graceful close that has not started. See [`Store::close`].
 ///
@@ -45,7 +49,8 @@ impl CloseOp {
                 delay(self.timeout).await;
                 claims.count()
             };
-            let left = or(claims.none_left(), timed_out).await;
+            let left = with_contained_waker(or(claims.none_left(), timed_out)).await;
+            with_contained_waker(or(self.store.0.waiters.dismiss(), delay(DISMISSAL_WAIT))).await;
             drop(self.store.0.admin_socket.lock().take());
             self.store.0.backend.close().await?;
             if left > 0 {

@@ -15,7 +15,7 @@ use onceward_engine::Engine;
 use onceward_engine::fs::OsDirectory;
 use parking_lot::{Mutex, RwLock};
 
-use crate::claim::KeepAlive;
+use crate::claim::{KeepAlive, Waiters};
 use crate::limits::Limits;
 use crate::policy::{Policy, Terms};
 use crate::shutdown::{CloseOp, OpenClaims};
@@ -64,6 +64,7 @@ pub(crate) struct Shared {
     ever_overridden: AtomicBool,
     tokens: Striped<TokenMint>,
     pub(crate) open_claims: OpenClaims,
+    pub(crate) waiters: Waiters,
     pub(crate) keep_alive: Option<KeepAlive>,
     pub(crate) counters: Counters,
 }
@@ -100,6 +101,7 @@ impl Store {
             ever_overridden: false.into(),
             tokens: Striped::new(|stripe| TokenMint::new(open_id, stripe)),
             open_claims: OpenClaims::default(),
+            waiters: Waiters::default(),
             keep_alive,
             counters: Counters::default(),
         });

@@ -2,6 +2,8 @@
 //! features. No label comes from a caller, and no event shows a result.
 #![cfg_attr(not(all(feature = "metrics", feature = "tracing")), allow(unused_variables))]
 
+#[cfg(any(feature = "metrics", feature = "tracing"))]
+use onceward_core::callback::contain;
 use onceward_core::{Error, RecordId};
 
 use crate::Stats;
@@ -12,7 +14,7 @@ impl Shared {
     pub(crate) fn note_claim(&self, outcome: Counted, id: &RecordId, error: Option<&Error>) {
         self.count(outcome);
         #[cfg(feature = "tracing")]
-        match (outcome, error) {
+        contain(|| match (outcome, error) {
             (_, Some(error)) => tracing::warn!(target: "onceward", ?id, %error, "a claim failed"),
             (Counted::Recovered | Counted::InDoubt, _) => {
                 tracing::warn!(target: "onceward", ?id, ?outcome, "an earlier owner vanished");
@@ -21,38 +23,48 @@ impl Shared {
                 tracing::info!(target: "onceward", ?id, "a key was reused for another request");
             }
             _ => tracing::trace!(target: "onceward", ?id, ?outcome, "claim"),
-        }
+        });
     }
 
     pub(crate) fn note_result_not_stored(&self, id: &RecordId, error: &Error) {
         self.count(Counted::ResultNotStored);
         #[cfg(feature = "tracing")]
-        tracing::error!(target: "onceward", ?id, %error, "work was done, but its result was not stored");
+        contain(|| {
+            tracing::error!(target: "onceward", ?id, %error, "work was done, but its result was not stored");
+        });
     }
 
     fn count(&self, event: Counted) {
         self.counters.add(event);
         // A literal label lets the macro build and hash its key once.
         #[cfg(feature = "metrics")]
-        match event {
-            Counted::Claimed => metrics::counter!("onceward_claims_total", "outcome" => "claimed"),
-            Counted::Recovered => {
-                metrics::counter!("onceward_claims_total", "outcome" => "recovered")
+        contain(|| {
+            match event {
+                Counted::Claimed => {
+                    metrics::counter!("onceward_claims_total", "outcome" => "claimed")
+                }
+                Counted::Recovered => {
+                    metrics::counter!("onceward_claims_total", "outcome" => "recovered")
+                }
+                Counted::Replayed => {
+                    metrics::counter!("onceward_claims_total", "outcome" => "replayed")
+                }
+                Counted::InProgress => {
+                    metrics::counter!("onceward_claims_total", "outcome" => "in_progress")
+                }
+                Counted::InDoubt => {
+                    metrics::counter!("onceward_claims_total", "outcome" => "in_doubt")
+                }
+                Counted::Mismatched => {
+                    metrics::counter!("onceward_claims_total", "outcome" => "mismatched")
+                }
+                Counted::ClaimError => {
+                    metrics::counter!("onceward_claims_total", "outcome" => "error")
+                }
+                Counted::ResultNotStored => metrics::counter!("onceward_results_not_stored_total"),
             }
-            Counted::Replayed => {
-                metrics::counter!("onceward_claims_total", "outcome" => "replayed")
-            }
-            Counted::InProgress => {
-                metrics::counter!("onceward_claims_total", "outcome" => "in_progress")
-            }
-            Counted::InDoubt => metrics::counter!("onceward_claims_total", "outcome" => "in_doubt"),
-            Counted::Mismatched => {
-                metrics::counter!("onceward_claims_total", "outcome" => "mismatched")
-            }
-            Counted::ClaimError => metrics::counter!("onceward_claims_total", "outcome" => "error"),
-            Counted::ResultNotStored => metrics::counter!("onceward_results_not_stored_total"),
-        }
-        .increment(1);
+            .increment(1)
+        });
     }
 }
 
@@ -73,6 +85,6 @@ pub(crate) fn set_gauges(stats: &Stats) {
         ("onceward_clock_lag_seconds", stats.clock_lag.as_secs_f64()),
         ("onceward_synced", u8::from(stats.synced).into()),
     ] {
-        metrics::gauge!(name).set(value);
+        contain(|| metrics::gauge!(name).set(value));
     }
 }

@@ -28,7 +28,7 @@ fn a_backup_under_load_verifies_and_holds_all_that_was_acknowledged_before() {
     assert_eq!(verified[0]["intact_records"], backup.json()[0]["copied_records"]);
     let restored = Store::open(scene.path("backup")).unwrap().tenant("load").unwrap();
     assert!((0..before).all(|key| result_of(&restored, key.to_be_bytes()) == Some(vec![7; 300])));
-    tool([&"backup", &scene.store, &scene.path("")]).assert_failed(1, "holds other files");
+    tool([&"backup", &scene.store, &scene.path("")]).assert_failed(3, "holds other files");
 }
 
 #[test]

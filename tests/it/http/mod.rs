@@ -1,7 +1,9 @@
 //! The HTTP layer over loopback sockets. Each case runs on HTTP/1.1 and on HTTP/2.
 
 pub mod client;
+mod identity;
 mod interruptions;
+mod neighbours;
 mod requests;
 mod responses;
 

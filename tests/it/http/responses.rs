@@ -53,7 +53,7 @@ async fn the_status_decides_what_becomes_of_the_key() {
         let expected = [
             (&[200, 201, 303][..], Some(Status::Completed)),
             (&[400, 402, 404, 409, 500, 502], Some(Status::Failed)),
-            (&[401, 408, 425, 429, 503], None),
+            (&[307, 401, 405, 415, 425, 429, 503], None),
         ];
         for (statuses, stored) in expected {
             for &status in statuses {

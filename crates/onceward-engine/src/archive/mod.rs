@@ -135,7 +135,10 @@ impl Archive {
             Ok(Err(Fault::Check(what))) => return Err(damaged(self.path(), what)),
             Ok(Err(Fault::Other(error))) => return Err(error),
             Ok(Err(Fault::Redb(error))) => damaged(self.path(), error),
-            Err(_) => damaged(self.path(), "redb panicked on its contents"),
+            Err(panic) => damaged(
+                self.path(),
+                format!("redb panicked: {}", onceward_core::callback::panic_message(&*panic)),
+            ),
         };
         // If the cause was a failed I/O call, the storage has latched it, and returns that.
         Err(self.storage.fail(error))

@@ -74,12 +74,12 @@ pub(crate) struct NamedFile {
 impl NamedFile {
     pub(crate) fn open(directory: &dyn Directory, name: &str) -> Result<Self> {
         let path = directory.path().join(name);
-        let file = directory.open(name).map_err(|error| io_error("open", &path, &error))?;
+        let file = directory.open(name).map_err(|error| io_error("open", &path, error))?;
         Ok(Self { file, path })
     }
 
     fn named<T>(&self, action: &str, result: io::Result<T>) -> Result<T> {
-        result.map_err(|error| io_error(action, &self.path, &error))
+        result.map_err(|error| io_error(action, &self.path, error))
     }
 
     pub(crate) fn path(&self) -> &Path {

@@ -24,8 +24,12 @@ impl Engine {
             core.checkpoint_all()?;
             let snapshot = core.archive.snapshot()?;
             let source = snapshot.meta()?;
-            let config =
-                Config { journal_bytes: source.ring.capacity, seed: None, ..core.config.clone() };
+            let config = Config {
+                journal_bytes: source.ring.capacity,
+                seed: None,
+                opening: crate::Opening::Existing,
+                ..core.config.clone()
+            };
             let mut verified = Verified::default();
             layout::create(&destination, &config, source.hash_seed, |archive, meta| {
                 meta.time = source.time;

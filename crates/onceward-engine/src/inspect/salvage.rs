@@ -51,7 +51,7 @@ pub fn salvage(
     let entries = read_journal(&source, store, meta, &mut report)?;
 
     let _lock = layout::lock_empty(destination)?;
-    let config = Config::default();
+    let config = Config { opening: crate::Opening::Existing, ..Config::default() };
     let hash_seed = HashSeed(config.random("hash key 0")?, config.random("hash key 1")?);
     let shards = Shards::new(hash_seed, &config, 0);
     layout::create(destination, &config, hash_seed, |archive, new_meta| {

@@ -4,12 +4,14 @@ use std::cell::Cell;
 use std::mem;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
 use event_listener::{Event, EventListener};
+use onceward_core::callback::contain;
+use onceward_core::error::{reworded, stopped};
 use onceward_core::{Caller, EngineStats, Error, ErrorKind, Result, Ticket, Wait};
 
 use super::entry::NewEntry;
@@ -180,7 +182,7 @@ impl Journal {
         } else {
             drop(queue);
         }
-        waiters.into_iter().for_each(Waker::wake);
+        waiters.into_iter().for_each(|waker| contain(|| waker.wake()));
     }
 
     fn write(&self, header: &Header, bytes: &mut Vec<u8>) -> Result<()> {
@@ -326,7 +328,8 @@ impl Journal {
                 return cause;
             }
             telemetry::stopped(&cause);
-            Error::new(cause.kind(), format!("the store stopped and must be reopened: {cause}"))
+            let message = format!("the store stopped and must be reopened: {cause}");
+            stopped(reworded(cause, message))
         });
         let waiters = [mem::take(&mut queue.flushing_waiters), mem::take(&mut queue.open_waiters)];
         self.work_for_writer.notify_all();
@@ -334,7 +337,7 @@ impl Journal {
         let _ = self.checkpointer.try_send(());
         let nested = STOPPING.replace(true);
         self.stopped.notify(usize::MAX);
-        waiters.into_iter().flatten().for_each(Waker::wake);
+        waiters.into_iter().flatten().for_each(|waker| contain(|| waker.wake()));
         STOPPING.set(nested);
         cause.clone()
     }

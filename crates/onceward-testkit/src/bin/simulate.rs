@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use clap::Parser;
-use onceward_testkit::damage;
 use onceward_testkit::disk::Fault;
 use onceward_testkit::sim::{Faults, Report, run_seed};
+use onceward_testkit::{damage, stack};
 
 #[derive(Parser)]
 #[command(about = "Runs onceward on a simulated disk, and checks it against a model")]
@@ -34,12 +34,21 @@ struct Args {
     /// Flip this many bits in closed stores, one at a time
     #[arg(long, group = "mode")]
     bit_flips: Option<u64>,
+    /// Run a whole service, through the HTTP layer or `run`, on this many seeds
+    #[arg(long, group = "mode")]
+    services: Option<u64>,
 }
 
 fn main() {
     let (args, began) = (Args::parse(), Instant::now());
     if let Some(flips) = args.bit_flips {
         println!("{:?} in {:.1?}", damage::flip_bits(args.seed, flips), began.elapsed());
+        return;
+    }
+    if let Some(seeds) = args.services {
+        let mut total = stack::Counts::default();
+        (args.seed..args.seed + seeds).for_each(|seed| total += stack::run_seed(seed));
+        println!("{seeds} runs in {:.1?}, no guarantee broken: {total:?}", began.elapsed());
         return;
     }
     let faults = match (args.halt_at, args.fail_at) {

@@ -241,14 +241,14 @@ impl Sim {
             }
             Err(error)
                 if matches!(error.kind(), ErrorKind::QuotaExceeded | ErrorKind::StorageFull)
-                    && !error.to_string().contains("reopened") =>
+                    && !error.store_stopped() =>
             {
                 assert!(
                     matches!(call.kind, Kind::Claim(_, Heard::Owner(..), _)),
                     "only a new owner may be refused: {error:?}"
                 );
-                assert!(self.shape.quota.is_some() || self.shape.disk_fills, "{error:?}");
                 history.undo_last();
+                self.check_refusal(call.key, &error);
                 self.report.refusals += 1;
             }
             Err(error) => {
@@ -261,6 +261,21 @@ impl Sim {
             }
         }
         None
+    }
+
+    /// A refusal needs its cause: a tenant that is at its quota, or a disk that has been full.
+    fn check_refusal(&self, key: usize, error: &Error) {
+        assert!(!error.may_have_committed(), "{error:?}");
+        if error.kind() == ErrorKind::StorageFull {
+            return assert!(
+                self.shape.disk_fills && self.disk.faults() > self.faults_at_open,
+                "{error:?}"
+            );
+        }
+        let quota = self.shape.quota.expect("a quota was set");
+        if let Ok(usage) = self.tenant(key).usage().blocking() {
+            assert!(usage.keys >= quota, "{usage:?} was refused: {error:?}");
+        }
     }
 
     fn check(&mut self, key: usize, kind: &mut Kind) -> Poll<Result<()>> {

@@ -101,14 +101,6 @@ struct Sim {
 
 /// Runs `steps` steps from a seed. A failure says how to replay it.
 pub fn run_seed(seed: u64, steps: usize, faults: Faults) -> Report {
-    struct Hint(String);
-    impl Drop for Hint {
-        fn drop(&mut self) {
-            if std::thread::panicking() {
-                eprintln!("{}", self.0);
-            }
-        }
-    }
     let flags = match faults {
         Faults::Random => String::new(),
         Faults::None => " --no-faults".into(),
@@ -116,7 +108,7 @@ pub fn run_seed(seed: u64, steps: usize, faults: Faults) -> Report {
         Faults::At(operation, Fault::Fail) => format!(" --fail-at {operation}"),
     };
     let command = "cargo simulate";
-    let _hint = Hint(format!(
+    let _hint = crate::support::OnPanic(format!(
         "seed {seed} failed. Replay it with:\n  {command} --seed {seed} --steps {steps}{flags}"
     ));
     run(Dice::seeded(seed), steps, faults)
@@ -214,9 +206,7 @@ impl Sim {
             _ => self.meddle(),
         }
         let health = self.store().health().blocking();
-        if self.disk.is_halted()
-            || health.is_err_and(|error| error.to_string().contains("must be reopened"))
-        {
+        if self.disk.is_halted() || health.is_err_and(|error| error.store_stopped()) {
             // Callers carry on for a moment, as they would.
             self.start_deed();
             self.crash();

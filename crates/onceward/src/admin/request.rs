@@ -51,6 +51,13 @@ pub enum Request {
     Import(Vec<Snapshot>),
 }
 
+impl Request {
+    /// Whether it can change a key.
+    pub(super) fn writes(&self) -> bool {
+        matches!(self, Self::Resolve(..) | Self::Purge { .. } | Self::Import(_))
+    }
+}
+
 /// The answer to a [`Request`].
 #[derive(Debug, Serialize, Deserialize)]
 #[allow(missing_docs)]

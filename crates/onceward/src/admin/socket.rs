@@ -11,11 +11,11 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use onceward_core::{Error, ErrorKind, Result};
+use onceward_core::{Error, ErrorKind, Result, Uncertain};
 use parking_lot::Mutex;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
 
-use super::wire::{self, GREETING, KINDS, Reply};
+use super::wire::{self, GREETING, Reply};
 use super::{Request, Response, execute};
 use crate::Store;
 use crate::store::Shared;
@@ -57,7 +57,7 @@ impl Listener {
             thread.spawn(move || accept(&listener, &store, &stop))?;
             Ok(Self { address, stopping })
         };
-        start().map_err(|error| socket_error("listen on", directory, &error))
+        start().map_err(|error| socket_error("listen on", directory, error))
     }
 }
 
@@ -121,18 +121,16 @@ fn serve(stream: UnixStream, store: &Weak<Shared>) -> io::Result<()> {
         };
         let reply = match execute(&store, request, Arc::new(progress)) {
             Ok(response) => Reply::Done(response.into()),
-            Err(error) => {
-                let kind = KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or_default();
-                Reply::Failed { kind: kind as u8, message: error.to_string() }
-            }
+            Err(error) => Reply::Failed(error.into()),
         };
         drop(store);
         wire::send(&*stream, &reply)?;
     }
 }
 
-fn socket_error(action: &str, directory: &Path, error: &io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot {action} {:?}: {error}", directory.join(NAME)))
+fn socket_error(action: &str, directory: &Path, error: io::Error) -> Error {
+    let message = format!("cannot {action} {:?}: {error}", directory.join(NAME));
+    onceward_core::error::with_source(Error::new(ErrorKind::Io, message), error)
 }
 
 /// The tool's end of the socket.
@@ -152,7 +150,7 @@ impl Client {
         (stream.set_read_timeout(Some(PATIENCE)))
             .and_then(|()| stream.read_exact(&mut greeting))
             .and_then(|()| stream.set_read_timeout(None))
-            .map_err(|error| socket_error("get an answer from", directory, &error))?;
+            .map_err(|error| socket_error("get an answer from", directory, error))?;
         if greeting != *GREETING {
             let message =
                 "the service runs another release of onceward: use the tool of that release";
@@ -163,18 +161,15 @@ impl Client {
 
     /// Has the service carry out a request.
     pub fn call(&self, request: &Request, progress: &dyn Fn(u64, u64)) -> Result<Response> {
-        let broken = |error| socket_error("talk to", &self.directory, &error);
+        let broken = |error| socket_error("talk to", &self.directory, error);
         wire::send(&self.stream, request).map_err(broken)?;
+        let unanswered =
+            |error| if request.writes() { broken(error).uncertain() } else { broken(error) };
         loop {
-            match wire::receive(&self.stream).map_err(broken)? {
+            match wire::receive(&self.stream).map_err(unanswered)? {
                 Reply::Progress { done, total } => progress(done, total),
                 Reply::Done(response) => return Ok(*response),
-                Reply::Failed { kind, message } => {
-                    return Err(Error::new(
-                        *KINDS.get(usize::from(kind)).unwrap_or(&KINDS[0]),
-                        message,
-                    ));
-                }
+                Reply::Failed(failure) => return Err(failure.into_error()),
             }
         }
     }

@@ -2,41 +2,78 @@
 
 use std::io::{self, Read, Write};
 
-use onceward_core::{ErrorKind, codec};
+use onceward_core::{Error, ErrorKind, Uncertain, codec, error};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Response;
 
 /// The number changes with any change to a message.
-pub(super) const GREETING: &[u8; 16] = b"onceward admin 1";
+pub(super) const GREETING: &[u8; 16] = b"onceward admin 2";
 /// Above a page that ends in the largest result.
 const MESSAGE_BYTES_MAX: u32 = 128 << 20;
 
 /// A request gets any number of `Progress`, and then one of the others.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Reply {
-    Progress {
-        done: u64,
-        total: u64,
-    },
+    Progress { done: u64, total: u64 },
     Done(Box<Response>),
-    /// The kind is its place in `KINDS`.
-    Failed {
-        kind: u8,
-        message: String,
-    },
+    Failed(Failure),
 }
 
-/// The kinds that the tool tells apart. Any other travels as the first.
-pub(super) const KINDS: [ErrorKind; 6] = [
-    ErrorKind::Io,
-    ErrorKind::Damaged,
-    ErrorKind::InvalidInput,
-    ErrorKind::TooLarge,
-    ErrorKind::Conflict,
-    ErrorKind::Locked,
-];
+/// An [`Error`] that can travel.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Failure {
+    /// Its place in `KINDS`.
+    kind: u8,
+    message: String,
+    may_have_committed: bool,
+    store_stopped: bool,
+}
+
+/// `ErrorKind` is public, and so does not derive an encoding that would have to be kept.
+const KINDS: [ErrorKind; 17] = {
+    use ErrorKind::*;
+    [
+        Io,
+        InvalidInput,
+        TooLarge,
+        QuotaExceeded,
+        StorageFull,
+        ClaimLost,
+        Conflict,
+        Locked,
+        NotAStore,
+        NewerFormat,
+        Damaged,
+        Closed,
+        TimedOut,
+        Unavailable,
+        Unsupported,
+        Reentrant,
+        Encoding,
+    ]
+};
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self {
+            kind: KINDS.iter().position(|&kind| kind == error.kind()).unwrap_or_default() as u8,
+            message: error::message(&error).into(),
+            may_have_committed: error.may_have_committed(),
+            store_stopped: error.store_stopped(),
+        }
+    }
+}
+
+impl Failure {
+    pub(super) fn into_error(self) -> Error {
+        let kind = KINDS.get(usize::from(self.kind)).copied().unwrap_or(ErrorKind::Io);
+        let error = Error::new(kind, self.message);
+        let error = if self.may_have_committed { error.uncertain() } else { error };
+        if self.store_stopped { error::stopped(error) } else { error }
+    }
+}
 
 pub(super) fn send(mut stream: impl Write, message: &impl Serialize) -> io::Result<()> {
     let bytes = codec::encode(message);

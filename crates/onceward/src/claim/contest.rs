@@ -1,19 +1,19 @@
 //! Bidding for a key until there is an answer.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::or;
-use futures_timer::Delay;
 use onceward_core::rules::{self, Action, Request, Verdict};
 use onceward_core::{
-    Caller, Expect, Quota, Record, Result, Seen, Span, Swap, Swapped, Timestamp, Token, Write,
+    Caller, Expect, Fingerprint, Quota, Record, Result, Seen, Span, Swap, Swapped, Timestamp,
+    Token, Write,
 };
 
 use super::ownership::{Lease, Ownership};
+use super::waiters::Waiter;
 use super::{Answer, Busy, Claim, Mismatch, Outcome, Stored};
 use crate::Store;
-use crate::shutdown::delay;
 use crate::stats::Counted;
 use crate::store::Sent;
 
@@ -28,6 +28,7 @@ pub(super) struct Contest {
     pub(super) take_over: bool,
     /// Counts as an open claim of the store for as long as it is here.
     pub(super) bid: Option<Bid>,
+    pub(super) waiter: Option<Box<Waiter>>,
 }
 
 /// A claim on its way: what it takes, beside the request, to make its record again.
@@ -38,67 +39,62 @@ pub(super) struct Bid {
 }
 
 impl Contest {
-    pub(super) async fn decide(&mut self) -> Result<Answer> {
-        let (mut abandoned, mut deadline) = (None, None);
+    /// See [`rules::judge`] for `format_1`.
+    pub(super) async fn decide(
+        &mut self,
+        format_1: impl Fn() -> Option<Fingerprint>,
+    ) -> Result<Answer> {
+        let mut abandoned = None;
         loop {
-            let mut sent = self.submit(abandoned.take())?;
-            let swapped = std::future::poll_fn(|context| sent.poll(&self.store.0, context)).await;
-            let (record, now) = match swapped {
-                Ok(Swapped::Applied(written_at)) => {
-                    return Ok(Answer::Outcome(self.won(written_at)));
-                }
-                Ok(Swapped::Refused(Seen { record, now })) => {
-                    self.lost();
-                    let Some(record) = record else { continue };
-                    (record, now)
-                }
-                Err(error) => {
-                    if error.may_have_committed() {
-                        self.take_back()
-                    } else {
-                        self.lost()
+            let is_takeover = abandoned.is_some();
+            let Seen { record, now } = match self.submit(abandoned.take()) {
+                Ok(mut sent) => match poll_fn(|context| sent.poll(&self.store.0, context)).await {
+                    Ok(Swapped::Applied(at)) => return Ok(Answer::Outcome(self.won(at))),
+                    Ok(Swapped::Refused(seen)) => seen,
+                    Err(error) if error.may_have_committed() => return Err(error),
+                    Err(error) => {
+                        self.lost();
+                        return Err(error);
                     }
-                    return Err(error);
-                }
-            };
-            return Ok(Answer::Outcome(
-                match rules::judge(&record, now, self.request.fingerprint) {
-                    Verdict::Abandoned if self.take_over => {
-                        abandoned = Some(record);
-                        continue;
-                    }
-                    Verdict::Busy if !self.wait.is_zero() => {
-                        let deadline = deadline.get_or_insert_with(|| delay(self.wait));
-                        if !Box::pin(self.changes_in_time(record, deadline)).await {
-                            self.wait = Duration::ZERO;
-                        }
-                        continue;
-                    }
-                    Verdict::Abandoned => {
-                        return Ok(Answer::InDoubt(crate::Record::new(record, now)));
-                    }
-                    Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
-                    Verdict::Mismatch => {
-                        Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
-                    }
-                    Verdict::Completed => Outcome::Completed(Stored(record)),
-                    Verdict::Failed => Outcome::Failed(Stored(record)),
                 },
-            ));
+                // A closing store makes no new owner, but still answers those who were waiting.
+                Err(closing) if self.waiter.is_some() && !is_takeover => {
+                    let seen = self.store.0.backend.load(&self.request.id, self.caller).await?;
+                    Some(seen).filter(|seen| seen.record.is_some()).ok_or(closing)?
+                }
+                Err(closing) => return Err(closing),
+            };
+            let Some(record) = record else {
+                self.lost();
+                continue;
+            };
+            let verdict = rules::judge(&record, now, self.request.fingerprint, &format_1);
+            // It joins before its bid ends, so that a close cannot slip in between.
+            if verdict == Verdict::Busy && !self.wait.is_zero() && self.waiter.is_none() {
+                let waiter = Waiter::join(self.store.clone(), self.request.id.clone(), self.wait);
+                self.waiter = Some(waiter.into());
+            }
+            self.lost();
+            if let Some(waiter) = &mut self.waiter {
+                waiter.saw_result = record.result().is_some();
+                if verdict == Verdict::Busy && Box::pin(waiter.wait(&record)).await {
+                    continue;
+                }
+            }
+            return Ok(Answer::Outcome(match verdict {
+                Verdict::Abandoned if self.take_over => {
+                    abandoned = Some(record);
+                    continue;
+                }
+                Verdict::Abandoned => return Ok(Answer::InDoubt(crate::Record::new(record, now))),
+                Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
+                Verdict::Mismatch => {
+                    Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
+                }
+                Verdict::Completed => Outcome::Completed(Stored(record)),
+                Verdict::Failed => Outcome::Failed(Stored(record)),
+            }));
         }
-    }
-
-    async fn changes_in_time(&self, held: Arc<Record>, deadline: &mut Delay) -> bool {
-        let changed = self.store.0.backend.changed(&held);
-        let timed_out = async {
-            deadline.await;
-            false
-        };
-        or(timed_out, async {
-            changed.await;
-            true
-        })
-        .await
     }
 
     fn submit(&mut self, abandoned: Option<Arc<Record>>) -> Result<Sent> {
@@ -129,14 +125,7 @@ impl Contest {
     }
 
     fn lost(&mut self) {
-        self.bid = None;
-        self.store.0.open_claims.leave();
-    }
-
-    /// Undoes a claim that nobody will hear of, because its future was dropped or its reply lost.
-    fn take_back(&mut self) {
-        if let Some(bid) = self.bid.take() {
-            self.ownership(bid, Timestamp::default()).leave(Action::Release);
+        if self.bid.take().is_some() {
             self.store.0.open_claims.leave();
         }
     }
@@ -156,7 +145,11 @@ impl Contest {
 }
 
 impl Drop for Contest {
+    /// Undoes a claim that nobody will hear of, because its future was dropped or its reply lost.
     fn drop(&mut self) {
-        self.take_back();
+        if let Some(bid) = self.bid.take() {
+            self.ownership(bid, Timestamp::default()).leave(Action::Release);
+            self.store.0.open_claims.leave();
+        }
     }
 }

@@ -76,18 +76,26 @@ impl ClaimOp {
     }
 
     fn outcome(self, caller: Caller) -> impl Future<Output = Result<Outcome>> {
-        self.start(caller, true, |answer| match answer {
-            Answer::Outcome(outcome) => outcome,
-            Answer::InDoubt(_) => unreachable!("a claim that takes over leaves nothing in doubt"),
-        })
+        self.start(
+            caller,
+            true,
+            || None,
+            |answer| match answer {
+                Answer::Outcome(outcome) => outcome,
+                Answer::InDoubt(_) => {
+                    unreachable!("a claim that takes over leaves nothing in doubt")
+                }
+            },
+        )
     }
 
     pub(crate) fn answer(
         self,
         caller: Caller,
         take_over: bool,
+        format_1: impl Fn() -> Option<Fingerprint>,
     ) -> impl Future<Output = Result<Answer>> {
-        self.start(caller, take_over, |answer| answer)
+        self.start(caller, take_over, format_1, |answer| answer)
     }
 
     /// Not an `async fn`, nor a nest of them: each would keep its own copy of the arguments, and
@@ -96,19 +104,20 @@ impl ClaimOp {
         self,
         caller: Caller,
         take_over: bool,
+        format_1: impl Fn() -> Option<Fingerprint>,
         convert: fn(Answer) -> T,
     ) -> impl Future<Output = Result<T>> {
         let mut contest = self.contest(caller, take_over);
         async move {
             let contest = contest.as_mut().map_err(|error| error.clone())?;
-            let answer = contest.decide().await;
+            let answer = contest.decide(format_1).await;
             contest.count(&answer);
             answer.map(convert)
         }
     }
 
     fn contest(self, caller: Caller, take_over: bool) -> Result<Contest> {
-        refuse_reentry()?;
+        refuse_reentry(caller)?;
         let ttl = self.ttl.map_or(Ok(self.terms.ttl), |ttl| Span::checked("TTL", ttl))?;
         let lease = self.lease.map(|lease| Span::checked("lease", lease)).transpose()?;
         let keep_abandoned = self.store.0.settings.abandoned_ttl.max(ttl);
@@ -124,6 +133,7 @@ impl ClaimOp {
             caller,
             take_over,
             bid: None,
+            waiter: None,
         })
     }
 }

@@ -138,6 +138,10 @@ impl Shared {
             })
         };
         checked().map_err(|error| Error::new(error.kind(), format!("{:?}: {error}", record.id)))?;
-        Ok(onceward_core::Record { version: Version::first(self.mint_token()), ..record })
+        // An export does not say by which rules the fingerprint was made.
+        Ok(onceward_core::Record {
+            version: Version::first(self.mint_token().as_format_1()),
+            ..record
+        })
     }
 }

@@ -60,9 +60,16 @@ impl Store {
                     format!("{:?} is finished already", record.id),
                 ));
             }
-            let ttl = store.terms(&TenantName::new(record.id.tenant())?).ttl;
+            // A record that is kept for longer than abandoned ones are was claimed with that TTL.
+            let own_ttl = Some(record.keep).filter(|&keep| keep > store.settings.abandoned_ttl);
+            let tenant_ttl = store.terms(&TenantName::new(record.id.tenant())?).ttl;
+            let ttl = tenant_ttl.max(own_ttl.unwrap_or_default());
+            let mut token = store.mint_token();
+            if record.version.token.may_be_format_1() {
+                token = token.as_format_1();
+            }
             let result = |bytes: &[u8]| store.settings.limits.payload("result", bytes);
-            let act = |action| rules::act(&record, Version::first(store.mint_token()), action);
+            let act = |action| rules::act(&record, Version::first(token), action);
             let write = match resolution {
                 Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl)),
                 Resolution::Fail(bytes) => act(Action::Fail(result(&bytes)?, ttl)),

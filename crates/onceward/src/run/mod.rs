@@ -1,5 +1,7 @@
 //! The typed, one-call form: fingerprint, claim, run, store, replay.
 
+mod encoding;
+mod exact;
 mod failure;
 mod outcome;
 
@@ -8,10 +10,10 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::time::Duration;
 
+use encoding::{EncodedRequest, NOT_REPLAYABLE, from_json, to_json, to_replayable_json};
 pub use failure::Failure;
 use failure::Kind;
-use onceward_core::json::{self, NullMembers};
-use onceward_core::{Caller, Error, ErrorKind, Fingerprint, Result};
+use onceward_core::{Caller, Fingerprint, Result};
 pub use outcome::{Ran, Refusal, RunError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,9 +21,6 @@ use serde::de::DeserializeOwned;
 use crate::claim::Answer;
 use crate::op::block_on;
 use crate::{Attempt, Claim, ClaimOp, Outcome, Tenant};
-
-/// Names the frozen encoding of requests. A new encoding would need a new name.
-const ENCODING: &str = "onceward.run.1";
 
 impl Tenant {
     /// Runs `handler` at most once for this key and request, stores its value as JSON, and gives
@@ -42,9 +41,12 @@ impl Tenant {
     /// # Ok(()) }
     /// ```
     ///
-    /// The request is fingerprinted as JSON with sorted members, exact numbers, and `null` members
-    /// left out, so a new `Option` field does not break retries across a deploy. Sequences keep
-    /// their order: use a `BTreeSet`, not a `HashSet`.
+    /// Equal requests have the same fingerprint, whatever the order of their maps and sets. A field
+    /// that is `None` is left out, so a new `Option` field does not break retries across a deploy.
+    /// Names of types do not count: see [`operation`](RunOp::operation).
+    ///
+    /// A value that JSON would not give back equal, such as NaN or `Some(None)`, reaches the first
+    /// caller in [`RunError::NotStored`]. Retries then get an error, and never run the handler.
     ///
     /// # Cancelling
     /// Dropping the future before the handler starts leaves the key as it was. Dropping it later
@@ -62,15 +64,7 @@ impl Tenant {
         Fut: Future<Output = Result<T, Failure>> + 'a,
         T: Serialize + DeserializeOwned,
     {
-        let request = to_json("request", request).and_then(|text| {
-            let too_deep = || {
-                Error::new(
-                    ErrorKind::Encoding,
-                    format!("the request nests over {} levels", json::DEPTH_MAX),
-                )
-            };
-            json::canonical(&text, NullMembers::Omit).ok_or_else(too_deep)
-        });
+        let request = EncodedRequest::new(request);
         // Replaced when the call starts, once the operation is known.
         let claim = self.claim(key, Fingerprint::of([]));
         RunOp {
@@ -89,7 +83,7 @@ impl Tenant {
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
 pub struct RunOp<'a, F> {
     claim: ClaimOp,
-    request: Result<Vec<u8>>,
+    request: Result<EncodedRequest>,
     operation: String,
     fingerprint: Option<Fingerprint>,
     resume: bool,
@@ -141,15 +135,12 @@ where
     }
 
     async fn start(mut self, caller: Caller) -> Result<Ran<T>, RunError<T>> {
-        self.claim.fingerprint = match self.fingerprint {
-            Some(fingerprint) => fingerprint,
-            None => Fingerprint::builder()
-                .part(ENCODING)
-                .part(&self.operation)
-                .part(self.request?)
-                .finish(),
+        let format_1;
+        (self.claim.fingerprint, format_1) = match self.fingerprint {
+            Some(fingerprint) => (fingerprint, fingerprint),
+            None => self.request?.fingerprints(&self.operation),
         };
-        let outcome = match self.claim.answer(caller, self.resume).await? {
+        let outcome = match self.claim.answer(caller, self.resume, || Some(format_1)).await? {
             Answer::Outcome(outcome) => outcome,
             Answer::InDoubt(record) => return Err(RunError::InDoubt(record)),
         };
@@ -171,15 +162,17 @@ where
 }
 
 /// Ends the claim as the handler asked. Each path that stores nothing abandons it.
-async fn record<T: Serialize>(
+async fn record<T: Serialize + DeserializeOwned>(
     claim: Claim,
     handled: Result<T, Failure>,
     caller: Caller,
 ) -> Result<Ran<T>, RunError<T>> {
     match handled.map_err(|failure| failure.0) {
         Ok(value) => {
-            let json = to_json("handler's value", &value);
-            match async move { claim.complete(json?).start(caller).await }.await {
+            // The work is done either way, so the key is finished and not even `resume` runs it again.
+            let json = to_replayable_json(&value);
+            let stored = claim.complete(json.as_deref().unwrap_or(NOT_REPLAYABLE));
+            match stored.start(caller).await.and(json.map(drop)) {
                 Ok(()) => Ok(Ran { value, replayed: false }),
                 Err(error) => Err(RunError::NotStored { value, error }),
             }
@@ -217,21 +210,4 @@ impl<F> fmt::Debug for RunOp<'_, F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RunOp").field("operation", &self.operation).finish_non_exhaustive()
     }
-}
-
-fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
-    serde_json::to_vec(value).map_err(|error| {
-        Error::new(ErrorKind::Encoding, format!("the {what} is not JSON: {error}"))
-    })
-}
-
-fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
-    // serde's own message would quote the stored value.
-    serde_json::from_slice(json).map_err(|error| {
-        let (wanted, column) = (std::any::type_name::<T>(), error.column());
-        Error::new(
-            ErrorKind::Encoding,
-            format!("the stored result does not decode as {wanted}, at column {column}"),
-        )
-    })
 }

@@ -111,4 +111,15 @@ impl<T> fmt::Debug for RunError<T> {
     }
 }
 
-impl<T> std::error::Error for RunError<T> {}
+impl<T> std::error::Error for RunError<T> {
+    /// The handler's error or the store's, if there is one. The message includes it.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::NothingHappened(cause) | Self::Unknown(cause) => Some(&**cause),
+            Self::NotStored { error, .. }
+            | Self::RefusalNotStored { error, .. }
+            | Self::Store(error) => Some(error),
+            Self::Refused(_) | Self::InDoubt(_) | Self::InProgress(_) | Self::Mismatch(_) => None,
+        }
+    }
+}

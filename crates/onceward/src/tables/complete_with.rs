@@ -14,14 +14,17 @@ thread_local! {
     static IN_CLOSURE: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A closure holds its tenant's tables, so a call from inside it could wait for itself.
-pub(crate) fn refuse_reentry() -> Result<()> {
-    if IN_CLOSURE.get() {
-        let message =
-            "the store was called from inside a complete_with closure; use its transaction";
-        return Err(Error::new(ErrorKind::Reentrant, message));
-    }
-    Ok(())
+/// Refuses a call that could wait for itself. A closure holds its tenant's tables, and a callback
+/// may be on the thread that would have to answer.
+pub(crate) fn refuse_reentry(caller: Caller) -> Result<()> {
+    let message = if IN_CLOSURE.get() {
+        "the store was called from inside a complete_with closure; use its transaction"
+    } else if caller == Caller::Blocking && onceward_core::callback::is_running() {
+        "a blocking call was made inside a waker, recorder or subscriber that the store had called"
+    } else {
+        return Ok(());
+    };
+    Err(Error::new(ErrorKind::Reentrant, message))
 }
 
 impl Claim {
@@ -91,7 +94,7 @@ where
 {
     /// Runs the closure and the commit on this thread.
     pub fn blocking(self) -> Result<R, E> {
-        refuse_reentry()?;
+        refuse_reentry(Caller::Blocking)?;
         let tenant = self.tenant()?;
         block_on(self.submit(&tenant, Caller::Blocking)?.finish())
     }
@@ -156,7 +159,7 @@ where
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            refuse_reentry()?;
+            refuse_reentry(Caller::Async)?;
             let (store, tenant) = (self.claim.ownership().store.clone(), self.tenant()?);
             let name = tenant.clone();
             let submit = move || self.submit(&name, Caller::Async);

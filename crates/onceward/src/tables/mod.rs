@@ -1,10 +1,13 @@
 //! The caller's own byte tables, committed together with a result.
 
+mod cancelled;
 mod complete_with;
 mod range;
 mod table;
 mod transaction;
 
+use cancelled::JobTracker;
+pub(crate) use cancelled::outlast_cancelled_jobs;
 pub use complete_with::CompleteWithOp;
 pub(crate) use complete_with::refuse_reentry;
 use futures_channel::oneshot;
@@ -35,10 +38,20 @@ impl Store {
         if caller == Caller::Blocking {
             return Ok(work());
         }
-        let (sender, receiver) = oneshot::channel();
-        self.tables()?.offload(tenant, access, Box::new(move || drop(sender.send(work()))));
-        receiver
-            .await
-            .map_err(|_| Error::new(ErrorKind::Io, "the store's table thread failed").uncertain())
+        let (tracker, (sender, receiver)) = (JobTracker::default(), oneshot::channel());
+        let job_tracker = tracker.clone();
+        let job = move || {
+            drop(sender.send(work()));
+            drop(job_tracker);
+        };
+        self.tables()?.offload(tenant, access, Box::new(job));
+        match onceward_core::callback::with_contained_waker(receiver).await {
+            Ok(value) => Ok(value),
+            Err(_dropped) => {
+                let failed = Error::new(ErrorKind::Io, "the store's table thread failed");
+                let stopped = self.0.backend.health().await.err().filter(Error::store_stopped);
+                Err(stopped.unwrap_or(failed).uncertain())
+            }
+        }
     }
 }

@@ -48,11 +48,20 @@ pub enum Action {
     Continue(Option<Span>, Option<Blob>),
 }
 
-/// Judges a record that has not expired.
+/// Judges a record that has not expired. `format_1` gives the fingerprint that the same request
+/// had in format 1, which took some different requests for one.
 #[inline]
-pub fn judge(record: &Record, now: Timestamp, fingerprint: Fingerprint) -> Verdict {
+pub fn judge(
+    record: &Record,
+    now: Timestamp,
+    fingerprint: Fingerprint,
+    format_1: impl FnOnce() -> Option<Fingerprint>,
+) -> Verdict {
+    let matches = |fingerprint| record.fingerprint.matches(fingerprint);
+    let is_same_request = matches(fingerprint)
+        || record.version.token.may_be_format_1() && format_1().is_some_and(matches);
     match record.state {
-        _ if !record.fingerprint.matches(fingerprint) => Verdict::Mismatch,
+        _ if !is_same_request => Verdict::Mismatch,
         State::Completed(_) => Verdict::Completed,
         State::Failed(_) => Verdict::Failed,
         State::Open { .. } if record.is_held(now) => Verdict::Busy,
@@ -122,3 +131,6 @@ pub fn lapse(record: &Record, now: Timestamp) -> Option<Record> {
         ..*record
     })
 }
+
+#[cfg(test)]
+mod tests;

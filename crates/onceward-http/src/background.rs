@@ -1,0 +1,67 @@
+//! Bounds the memory of handlers that go on after their clients have left.
+//!
+//! A server limits its connections, and so the requests that have a client. Nothing else limits these.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// What a response is expected to take before any has been seen.
+const FIRST_ESTIMATE_BYTES: usize = 1 << 20;
+/// Stands for a handler's own state, however small its response is.
+const LEAST_ESTIMATE_BYTES: usize = 16 << 10;
+
+pub(crate) struct Background {
+    handlers: AtomicUsize,
+    request_bytes: AtomicUsize,
+    /// It follows a large response at once, and forgets it slowly.
+    response_estimate_bytes: AtomicUsize,
+}
+
+impl Background {
+    pub(crate) fn new() -> Self {
+        Self {
+            handlers: 0.into(),
+            request_bytes: 0.into(),
+            response_estimate_bytes: FIRST_ESTIMATE_BYTES.into(),
+        }
+    }
+
+    /// What these handlers hold, and what their responses are expected to take.
+    pub(crate) fn bytes(&self) -> usize {
+        let responses =
+            self.handlers.load(Relaxed).saturating_mul(self.response_estimate_bytes.load(Relaxed));
+        responses.saturating_add(self.request_bytes.load(Relaxed))
+    }
+
+    pub(crate) fn note_response(&self, bytes: usize) {
+        let old = self.response_estimate_bytes.load(Relaxed);
+        let new = (old - old / 64).max(bytes).max(LEAST_ESTIMATE_BYTES);
+        if new != old {
+            self.response_estimate_bytes.store(new, Relaxed);
+        }
+    }
+}
+
+/// What one request would add to the background.
+pub(crate) struct Cost {
+    pub(crate) background: Arc<Background>,
+    pub(crate) request_bytes: usize,
+}
+
+impl Cost {
+    /// Counts the request until the returned value is dropped.
+    pub(crate) fn charge(&self) -> Charge {
+        self.background.handlers.fetch_add(1, Relaxed);
+        self.background.request_bytes.fetch_add(self.request_bytes, Relaxed);
+        Charge(Self { background: self.background.clone(), ..*self })
+    }
+}
+
+pub(crate) struct Charge(Cost);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.background.handlers.fetch_sub(1, Relaxed);
+        self.0.background.request_bytes.fetch_sub(self.0.request_bytes, Relaxed);
+    }
+}

@@ -1,0 +1,99 @@
+//! One spelling for each path, form and media type. These forms go into fingerprints, so they are frozen.
+
+use http::Uri;
+use http::header::CONTENT_TYPE;
+use http::request::Parts;
+use percent_encoding::percent_decode;
+
+/// The request's URI before any router stripped a prefix, which may name what is charged.
+#[cfg_attr(not(any(feature = "axum", feature = "axum-07")), allow(unused_variables))]
+pub(crate) fn original_uri(parts: &Parts) -> Option<&Uri> {
+    #[cfg(feature = "axum-07")]
+    if let (Some(original), None) =
+        (parts.extensions.get::<axum_07::extract::OriginalUri>(), format_1_uri(parts))
+    {
+        return Some(&original.0);
+    }
+    format_1_uri(parts)
+}
+
+/// The original URI as far as format 1 could see it.
+#[cfg_attr(not(feature = "axum"), allow(unused_variables))]
+pub(crate) fn format_1_uri(parts: &Parts) -> Option<&Uri> {
+    #[cfg(feature = "axum")]
+    return parts.extensions.get::<axum::extract::OriginalUri>().map(|original| &original.0);
+    #[cfg(not(feature = "axum"))]
+    None
+}
+
+/// Whether a version of axum that this build cannot read has stripped a prefix from the path.
+pub(crate) fn is_path_hidden(parts: &Parts) -> bool {
+    // Only `Debug` shows an extension whose type cannot be named.
+    original_uri(parts).is_none() && format!("{:?}", parts.extensions).contains("::NestedPath")
+}
+
+/// A form or query with its fields in order of their names, and in one percent-encoding.
+pub(crate) fn form(encoded: &[u8]) -> String {
+    let mut respelled = String::with_capacity(encoded.len());
+    for field in encoded.split(|&byte| byte == b'&').filter(|field| !field.is_empty()) {
+        for (part, separator) in field.splitn(2, |&byte| byte == b'=').zip(["", "="]) {
+            respelled.push_str(separator);
+            for (index, word) in part.split(|&byte| byte == b'+').enumerate() {
+                respelled.extend((index > 0).then_some('+'));
+                let decoded = std::borrow::Cow::from(percent_decode(word));
+                respelled.extend(form_urlencoded::byte_serialize(&decoded));
+            }
+        }
+        respelled.push('&');
+    }
+    let mut fields: Vec<&str> = respelled.split_terminator('&').collect();
+    // The sort is stable, so repeated names keep their order. So do `a[][x]` and `a[][y]`, whose
+    // order says which item of the list they belong to.
+    fields.sort_by_key(|field| {
+        let name = field.split_once('=').map_or(*field, |(name, _)| name);
+        name.split_once("%5B%5D").map_or(name, |(list, _)| list)
+    });
+    fields.join("&")
+}
+
+pub(crate) struct ContentType<'a> {
+    /// The whole header.
+    pub(crate) text: &'a str,
+}
+
+impl<'a> ContentType<'a> {
+    pub(crate) fn of(parts: &'a Parts) -> Self {
+        let text = parts.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        Self { text: text.unwrap_or_default() }
+    }
+
+    fn media_type(&self) -> &'a str {
+        self.text.split(';').next().unwrap_or_default().trim()
+    }
+
+    pub(crate) fn is(&self, media_type: &str) -> bool {
+        self.media_type().eq_ignore_ascii_case(media_type)
+    }
+
+    pub(crate) fn is_json(&self) -> bool {
+        let suffix = self.media_type().rsplit_once('+').map_or("", |(_, suffix)| suffix);
+        self.is("application/json") || suffix.eq_ignore_ascii_case("json")
+    }
+
+    /// The media type and its sorted parameters in lower case, without a boundary or UTF-8 as charset.
+    pub(crate) fn canonical(&self) -> String {
+        let parameters = self
+            .text
+            .split(';')
+            .skip(1)
+            .map(|parameter| parameter.trim().replace('"', "").to_ascii_lowercase());
+        let counts = |parameter: &String| {
+            !matches!(parameter.as_str(), "" | "charset=utf-8")
+                && !parameter.starts_with("boundary=")
+        };
+        let mut parameters: Vec<_> = parameters.filter(counts).collect();
+        parameters.sort_unstable();
+        let media_type = self.media_type().to_ascii_lowercase();
+        parameters.iter().fold(media_type, |all, parameter| all + ";" + parameter)
+    }
+}

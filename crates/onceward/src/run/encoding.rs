@@ -1,0 +1,78 @@
+//! Typed requests as fingerprints, and typed results as JSON.
+
+use onceward_core::json::{self, NullMembers};
+use onceward_core::{Error, ErrorKind, Fingerprint, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::exact;
+
+/// Stored in place of a value that would not replay equal. It is not JSON, so no type decodes it.
+pub(super) const NOT_REPLAYABLE: &[u8] = b"onceward: the value could not be stored as JSON";
+
+/// A request in the forms that are fingerprinted. Both are frozen: stored keys depend on them.
+pub(super) struct EncodedRequest {
+    canonical_json: Vec<u8>,
+    /// Only for a request whose JSON is ambiguous, so that all others keep their fingerprints.
+    exact: Option<Vec<u8>>,
+}
+
+impl EncodedRequest {
+    pub(super) fn new(request: &(impl Serialize + ?Sized)) -> Result<Self> {
+        let too_deep = || {
+            let message = format!("the request nests over {} levels", json::DEPTH_MAX);
+            Error::new(ErrorKind::Encoding, message)
+        };
+        let canonical_json = json::canonical(&to_json("request", request)?, NullMembers::Omit);
+        Ok(Self {
+            canonical_json: canonical_json.ok_or_else(too_deep)?,
+            exact: exact::of_ambiguous_request(request)
+                .map_err(|error| not_json("request", error))?,
+        })
+    }
+
+    /// The request's fingerprint, and the one that format 1 gave it.
+    pub(super) fn fingerprints(self, operation: &str) -> (Fingerprint, Fingerprint) {
+        let of = |encoding, bytes| {
+            Fingerprint::builder().part(encoding).part(operation).part(bytes).finish()
+        };
+        let format_1 = of("onceward.run.1", self.canonical_json);
+        (self.exact.map_or(format_1, |exact| of("onceward.run.2", exact)), format_1)
+    }
+}
+
+fn not_json(what: &str, error: serde_json::Error) -> Error {
+    let message = format!("the {what} is not JSON: {error}");
+    onceward_core::error::with_source(Error::new(ErrorKind::Encoding, message), error)
+}
+
+pub(super) fn to_json(what: &str, value: &(impl Serialize + ?Sized)) -> Result<Vec<u8>> {
+    serde_json::to_vec(value).map_err(|error| not_json(what, error))
+}
+
+/// The JSON of a handler's value, if decoding it gives that value back.
+pub(super) fn to_replayable_json<T: Serialize + DeserializeOwned>(value: &T) -> Result<Vec<u8>> {
+    let json = to_json("handler's value", value)?;
+    let decoded = serde_json::from_slice(&json);
+    if !matches!(decoded.and_then(|decoded| exact::same_result(value, &decoded)), Ok(true)) {
+        let message = format!(
+            "this {} would not replay equal, because JSON cannot hold it: look for NaN, infinity, \
+             Some(None), an ambiguous untagged enum, or nesting over 127 levels",
+            std::any::type_name::<T>()
+        );
+        return Err(Error::new(ErrorKind::Encoding, message));
+    }
+    Ok(json)
+}
+
+pub(super) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    // serde's own message would quote the stored value.
+    serde_json::from_slice(json).map_err(|error| {
+        let (wanted, column) = (std::any::type_name::<T>(), error.column());
+        let message = match json {
+            NOT_REPLAYABLE => "the work was done, but its value could not be stored as JSON".into(),
+            _ => format!("the stored result does not decode as {wanted}, at column {column}"),
+        };
+        Error::new(ErrorKind::Encoding, message)
+    })
+}
