@@ -14,26 +14,43 @@ COPY = ROOT / "target/planted/tree"
 ENGINE = "crates/onceward-engine/src/"
 POWER_CUTS = ["--power-cuts", "20000"]
 BIT_FLIPS = ["--bit-flips", "10000"]
-DIRECTORY_SYNC = ("directory.sync()", "Ok(())")
-RECYCLE = "self.journal.recycle(meta.checkpoint, backlog.end)?;"
-COMMIT = "let (swept, blocks) = self.archive.commit("
+ACTIONS = ["--actions"]
+UPKEEP = ENGINE + "upkeep/mod.rs"
+APPEND = ENGINE + "archive/append.rs"
+COMMIT = "self.catalog.commit(meta, |update| {"
+RECYCLE = "journal.recycle(meta.commit, meta.cut)?;"
 
 BUGS = [
     ("skip the journal's sync", POWER_CUTS,
-     [(ENGINE + "journal/commit.rs", "self.file.file.sync().map_err(|error| self.stop(error))?;", "")]),
-    ("skip the directory's sync", POWER_CUTS,
-     [(ENGINE + "layout.rs", *DIRECTORY_SYNC), (ENGINE + "recovery.rs", *DIRECTORY_SYNC)]),
+     [(ENGINE + "journal/mod.rs", "self.file.file.sync().map_err(|error| self.stop(error))?;", "")]),
+    ("skip the directory's sync at creation", POWER_CUTS,
+     [(ENGINE + "open/layout.rs", "directory.sync()", "Ok(())"), (APPEND, "archive.directory.sync()", "Ok(())")]),
     ("answer a write before its sync", POWER_CUTS,
-     [(ENGINE + "swap.rs", "Applied(now), ticket,", "Applied(now), ticket: Ticket::default(),")]),
+     [(ENGINE + "keyspace/mod.rs", "answer, ticket: appended.ticket", "answer, ticket: Ticket::default()")]),
     ("answer a read before the sync of what it saw", POWER_CUTS,
-     [(ENGINE + "swap.rs", "answer, ticket, wrote: false", "answer, ticket: Ticket::default(), wrote: false")]),
-    ("recycle the journal before the checkpoint commits", POWER_CUTS,
-     [(ENGINE + "checkpoint.rs", RECYCLE, ""),
-      (ENGINE + "checkpoint.rs", COMMIT, RECYCLE.replace("checkpoint", "checkpoint + 1") + COMMIT)]),
-    ("skip a journal group's checksum", BIT_FLIPS,
-     [(ENGINE + "journal/group.rs", "== group[..8]", "!= [0; 8]")]),
-    ("skip an archive row's checksum", BIT_FLIPS,
-     [(ENGINE + "archive/row.rs", "stored == checksum(key, value)", "true")]),
+     [(ENGINE + "keyspace/mod.rs", "answer, ticket, appended: None", "answer, ticket: Ticket::default(), appended: None")]),
+    ("commit the catalog without syncing an archive file", POWER_CUTS, [(APPEND, "tail.handle.sync()?;", "")]),
+    ("commit the catalog without syncing a new file's name", POWER_CUTS,
+     [(APPEND, "archive.directory.sync()", "Ok(())")]),
+    ("append into the last sector of a checkpoint", POWER_CUTS,
+     [(APPEND, "tail.written.next_multiple_of(SECTOR_BYTES)", "tail.written")]),
+    ("reuse the ring before the catalog commits", POWER_CUTS,
+     [(UPKEEP, RECYCLE, ""), (UPKEEP, COMMIT, RECYCLE.replace("commit", "commit + 1") + COMMIT)]),
+    ("delete a file before the catalog commits", POWER_CUTS,
+     [(UPKEEP, COMMIT, "empty_files.iter().for_each(|&file| archive.retire(file)); archive.delete_retired()?;" + COMMIT)]),
+    ("move a key to the index although it has changed", POWER_CUTS,
+     [(ENGINE + "keyspace/shard.rs", "recent.number == number", "recent.tag == hash.tag()")]),
+    ("leave a replaced record in the directory", POWER_CUTS,
+     [(ENGINE + "upkeep/checkpoint.rs", "row.entries[index].kind = Kind::Removed;", "")]),
+    ("switch a migration over before its catalog's name is synced", ACTIONS,
+     [(ENGINE + "open/migrate.rs", "layout::rename(directory, NEW_CATALOG, CATALOG)",
+       "crate::fs::in_directory(directory, \"rename\", directory.rename(NEW_CATALOG, CATALOG))")]),
+    ("commit a backup without syncing its files", ACTIONS,
+     [(ENGINE + "operator/backup.rs", "file.resize(length).and_then(|()| file.sync())", "file.resize(length)")]),
+    ("skip a journal group's checksum", BIT_FLIPS, [(ENGINE + "format/group.rs", "== group[..8]", "!= [0; 8]")]),
+    ("skip an archived record's checksum", BIT_FLIPS, [(ENGINE + "format/frame.rs", "== *checksum", "!= [0; 8]")]),
+    ("skip a catalog row's checksum", BIT_FLIPS,
+     [(ENGINE + "catalog/row.rs", "stored == checksum(key, value)", "true")]),
     ("skip the check of the owner's version", POWER_CUTS,
      [("crates/onceward-core/src/backend.rs", "record.version.token == next.token", "true")]),
     ("release the key after a 408", ["--services", "10000"],

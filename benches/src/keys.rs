@@ -1,6 +1,7 @@
 //! Which key each request uses.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 /// 36 random-looking characters, like a UUID.
 pub type Key = [u8; 36];
@@ -46,6 +47,30 @@ impl Keys {
                 issued.saturating_sub((issued as f64).powf(rng.f64()) as u64)
             }
             Mix::Fresh | Mix::RetryStorm => self.issued.fetch_add(1, Relaxed),
+        })
+    }
+}
+
+/// How long results are kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ttls {
+    Day,
+    /// Short enough that records expire as fast as they are written.
+    Second,
+    /// From a minute to a month, evenly over the orders of magnitude.
+    Spread,
+}
+
+impl Ttls {
+    pub fn of(self, key: &[u8]) -> Duration {
+        let fraction = || {
+            let digits = std::str::from_utf8(&key[..4]).expect("hex digits");
+            f64::from(u16::from_str_radix(digits, 16).expect("hex digits")) / 65_536.0
+        };
+        Duration::from_secs(match self {
+            Self::Day => 86_400,
+            Self::Second => 1,
+            Self::Spread => (60.0 * 43_200f64.powf(fraction())) as u64,
         })
     }
 }

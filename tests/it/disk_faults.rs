@@ -100,12 +100,13 @@ fn a_failed_sync_fails_its_whole_group_and_hangs_nobody() {
 #[test]
 fn every_ok_survives_a_write_that_fails_halfway() {
     for (failing_write, file) in
-        (0..40).map(|round| (5 + round * 3, ["journal", "archive"][round as usize % 2]))
+        (0..40).map(|round| (5 + round * 2, ["journal", "catalog", "results-"][round as usize % 3]))
     {
         let (disk, writes) = (SimDisk::new(failing_write), Arc::new(AtomicU64::new(0)));
         let tenant = on_simulated_disk(&disk).unwrap().tenant("shop").unwrap();
         disk.set_hook(move |operation, name| {
-            ((operation, name) == (Operation::Write, file)
+            (operation == Operation::Write
+                && name.starts_with(file)
                 && writes.fetch_add(1, SeqCst) == failing_write)
                 .then_some(Fault::Fail)
         });
@@ -153,7 +154,7 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
         assert!(poll_once(&mut completion).is_pending());
         if halt_at_sync {
             // redb trims its file after a commit, and leaves that unsynced.
-            disk.open("archive").and_then(|archive| archive.sync()).unwrap();
+            disk.open("catalog").and_then(|catalog| catalog.sync()).unwrap();
             assert_eq!(disk.unsynced_sectors(), 0);
             disk.plan(1, Fault::Halt);
         }

@@ -10,7 +10,7 @@ use onceward_testkit::{claimed, fingerprint, recovered};
 
 use crate::support::*;
 
-fn fixture(version: u32) -> PathBuf {
+pub fn fixture(version: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("fixtures/format-{version}"))
 }
 
@@ -18,7 +18,7 @@ fn written_at() -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_secs(1_798_000_000)
 }
 
-fn open(directory: &dyn Directory, threads: Threads) -> Result<Store> {
+pub fn open(directory: &dyn Directory, threads: Threads) -> Result<Store> {
     let builder = Store::builder().clock(ManualClock::starting_at(written_at()));
     internal::open_in(&builder, directory, |config| {
         (config.journal_bytes, config.reserve_bytes, config.threads) = (160 << 10, 0, threads);

@@ -87,9 +87,8 @@ fn on_a_simulated_disk() {
     survives_a_full_disk(&open, &|bytes| disk.set_free_bytes(bytes), 4 << 20);
 }
 
-/// redb may prefer pages that were never written, and so have no blocks, to those a sweep freed.
 #[test]
-fn space_freed_inside_the_archive_never_lures_in_claims_that_the_disk_cannot_hold() {
+fn space_that_expiry_frees_never_lures_in_claims_that_the_disk_cannot_hold() {
     for room_kib in (5000..12_000).step_by(700) {
         let (disk, clock) = (SimDisk::new(0), ManualClock::new());
         let builder = Store::builder().ttl(2 * HOUR).clock(clock.clone());

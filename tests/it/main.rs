@@ -1,11 +1,11 @@
 //! All integration tests, in one binary so that they link once.
 
+mod backups;
 mod callbacks;
 mod claims;
 mod cli;
 mod closing;
 mod consumer;
-mod copies;
 mod damage;
 mod disk_faults;
 mod errors;
@@ -17,6 +17,7 @@ mod fuzz_seeds;
 mod http;
 mod kill;
 mod ledger;
+mod liveness;
 mod model;
 mod opening;
 mod payments;

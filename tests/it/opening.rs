@@ -105,3 +105,17 @@ fn a_missing_store_is_an_error_if_it_may_not_be_created() {
         b"kept"
     );
 }
+
+#[test]
+fn an_open_store_follows_its_directory_when_that_is_renamed() {
+    let parent = scratch();
+    let [old, new] = ["old", "new"].map(|name| parent.path().join(name));
+    let store = Store::open(&old).unwrap();
+    fs::rename(&old, &new).unwrap();
+    complete(&store.tenant("shop").unwrap(), "key", "moved");
+    store.close().blocking().unwrap();
+    assert_eq!(
+        result_of(&Store::open(&new).unwrap().tenant("shop").unwrap(), "key").unwrap(),
+        b"moved"
+    );
+}

@@ -1,6 +1,6 @@
 use onceward_testkit::disk::Fault;
 use onceward_testkit::sim::{Faults, Report, run_seed};
-use onceward_testkit::stack;
+use onceward_testkit::{actions, stack};
 
 #[test]
 fn hundreds_of_power_cuts_break_no_guarantee() {
@@ -49,4 +49,29 @@ fn a_whole_service_has_each_effect_once_and_replays_its_first_answer() {
     let mut total = stack::Counts::default();
     (0..500).for_each(|seed| total += stack::run_seed(seed));
     assert!(total.effects > 1000 && total.resumed_effects > 50 && total.replays > 500, "{total:?}");
+}
+
+#[test]
+fn a_migration_that_is_cut_off_anywhere_opens_whole() {
+    assert!(actions::migration() > 100);
+}
+
+#[test]
+fn a_compaction_that_is_cut_off_anywhere_loses_nothing_and_can_be_finished() {
+    assert!(actions::compaction() > 100);
+}
+
+#[test]
+fn a_backup_or_salvage_that_is_cut_off_anywhere_is_refused_untouched() {
+    assert!(actions::copies() > 100);
+}
+
+#[test]
+fn a_later_backup_that_is_cut_off_anywhere_leaves_a_whole_one() {
+    assert!(actions::later_backup() > 100);
+}
+
+#[test]
+fn a_purge_import_or_resolve_that_is_cut_off_anywhere_harms_no_other_key() {
+    assert!(actions::changes() > 100);
 }

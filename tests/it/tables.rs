@@ -124,6 +124,7 @@ fn closures_that_run_during_a_sync_share_the_next() {
     let store = on_simulated_disk(&disk).unwrap();
     let tenant = store.tenant("shop").unwrap();
     let owners: Vec<_> = (0..50).map(|key| claimed(claim(&tenant, [key]))).collect();
+    store.sweep().blocking().unwrap();
     let (stall, before) =
         (crate::disk_faults::stall_syncs(&disk), store.stats().blocking().unwrap());
     let commit =

@@ -26,7 +26,7 @@ enum Args {
         #[arg(long)]
         keep: Option<PathBuf>,
     },
-    /// Run steady load through several TTL periods, one key in 256 of it long-lived
+    /// Run steady load through several TTL periods, one key in 100 of it long-lived
     Churn {
         /// The length of a period
         #[arg(long, default_value_t = 5)]
@@ -39,6 +39,10 @@ enum Args {
     Open { directory: PathBuf },
     /// Spread a million keys over this many tenants, and report memory
     Tenants { tenants: u64 },
+    /// Report the disk space of a lone caller, of 3 million keys, and of those once 99 in 100 have expired
+    Disk,
+    /// Purge 750,000 keys of one tenant, and report another tenant's latency meanwhile
+    Purge,
     /// Print the rate of fresh claims, to compare builds with and without the feature `telemetry`
     Rate,
     /// The process that `grow` kills
@@ -147,6 +151,42 @@ fn tenants(tenants: u64) {
     println!("a million keys of {tenants} tenants: memory {:.0} MB", megabytes("VmRSS:"));
 }
 
+fn disk() {
+    let settled = |label, measured, peer: &Onceward| {
+        std::thread::sleep(Duration::from_secs(20));
+        report(label, measured, &peer.store);
+    };
+    let load = |callers, keys| Load::new(callers, Mix::Fresh, 256, Until::KeysIssued(keys));
+    let lone = Onceward::new(Store::builder());
+    settled("a lone caller", load(Callers::Threads(1), 60_000).run(&lone), &lone);
+    let clock = onceward::ManualClock::new();
+    let mut peer = Onceward::new(Store::builder().clock(clock.clone()));
+    peer.rare_ttl = Some(Duration::from_secs(365 * 86_400));
+    let measured = load(Callers::Tasks(1024), 3_000_000).run(&peer);
+    settled("3 million keys", measured, &peer);
+    clock.advance(Duration::from_secs(86_400));
+    settled("after expiry", measured, &peer);
+}
+
+fn purge() {
+    let purged = Onceward::new(Store::builder());
+    Load::new(Callers::Tasks(1024), Mix::Fresh, 256, Until::KeysIssued(750_000)).run(&purged);
+    let mut other = purged.clone();
+    other.tenant = purged.store.tenant("other").expect("a valid name");
+    let load =
+        Load::new(Callers::Paced(2000), Mix::Fresh, 256, Until::Elapsed(Duration::from_secs(1)));
+    let before: Vec<_> = (0..5).map(|_| load.run(&other)).collect();
+    let (began, purge) =
+        (Instant::now(), std::thread::spawn(move || purged.tenant.purge().blocking()));
+    let during: Vec<_> =
+        std::iter::from_fn(|| (!purge.is_finished()).then(|| load.run(&other))).collect();
+    let [before, during] = [before, during].map(|runs| Measured::median(&runs).latency_ms[1]);
+    println!(
+        "purged in {:.0?}; p99 {before:.2} ms before and {during:.2} ms meanwhile",
+        began.elapsed()
+    );
+}
+
 fn rate() {
     #[cfg(feature = "telemetry")]
     {
@@ -168,6 +208,8 @@ fn main() {
         Args::Churn { seconds, no_expiry } => churn(Duration::from_secs(seconds), !no_expiry),
         Args::Tenants { tenants: count } => tenants(count.max(1)),
         Args::Open { directory } => open(&directory),
+        Args::Disk => disk(),
+        Args::Purge => purge(),
         Args::Rate => rate(),
         Args::Fill { directory, millions } => fill(&directory, millions),
     }

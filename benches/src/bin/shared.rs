@@ -86,7 +86,12 @@ impl<C: ConnectionLike + Clone + Send + Sync> AsyncRequest for Commands<C> {
     fn send<'a>(&'a self, key: &'a Key, result: &'a [u8]) -> BoxFuture<'a, ()> {
         let mut connection = self.0.clone();
         let Some(script) = &self.1 else {
-            return Box::pin(plain::request(connection, key, result));
+            return Box::pin(plain::request(
+                connection,
+                key,
+                result,
+                onceward_benches::keys::Ttls::Day,
+            ));
         };
         Box::pin(async move {
             let open = [FINGERPRINT, &fastrand::u128(..).to_le_bytes()].concat();

@@ -8,6 +8,7 @@ use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use axum::{Router, routing::post};
 use onceward::Store;
+use onceward_benches::keys::Ttls;
 use onceward_benches::load::Measured;
 use onceward_benches::peers::redis::{AppendFsync, Redis, claim, complete, multiplexed};
 use onceward_benches::scratch;
@@ -49,7 +50,7 @@ async fn redis_check(
     }
     let (parts, body) = next.run(request).await.into_parts();
     let body = to_bytes(body, usize::MAX).await.expect("a body");
-    complete(key.as_bytes(), &body).exec_async(&mut redis).await.expect("a completion");
+    complete(key.as_bytes(), &body, Ttls::Day).exec_async(&mut redis).await.expect("a completion");
     Response::from_parts(parts, Body::from(body))
 }
 

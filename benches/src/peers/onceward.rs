@@ -7,15 +7,16 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use super::{AsyncRequest, BlockingRequest, Peer};
-use crate::keys::Key;
+use crate::keys::{Key, Ttls};
 
 #[derive(Clone)]
 pub struct Onceward {
     pub store: Store,
-    tenant: Tenant,
+    pub tenant: Tenant,
     fingerprint: Fingerprint,
-    /// Gives one key in 256 this TTL.
+    /// Gives about one key in 100 this TTL.
     pub rare_ttl: Option<Duration>,
+    pub ttls: Ttls,
     _directory: Option<Arc<TempDir>>,
 }
 
@@ -33,6 +34,7 @@ impl Onceward {
             tenant,
             fingerprint: Fingerprint::of("request"),
             rare_ttl: None,
+            ttls: Ttls::Day,
             _directory: None,
         }
     }
@@ -40,8 +42,9 @@ impl Onceward {
     fn claim(&self, key: &Key) -> onceward::ClaimOp {
         let claim = self.tenant.claim(key, self.fingerprint);
         match self.rare_ttl {
-            Some(ttl) if key.starts_with(b"00") => claim.ttl(ttl),
-            _ => claim,
+            Some(ttl) if key[..3] < b"029"[..] => claim.ttl(ttl),
+            _ if self.ttls == Ttls::Day => claim,
+            _ => claim.ttl(self.ttls.of(key)),
         }
     }
 }

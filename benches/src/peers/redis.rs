@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
 use super::{AsyncRequest, BlockingRequest, OPEN, Peer, completed};
-use crate::keys::Key;
+use crate::keys::{Key, Ttls};
 
 #[derive(Clone, Copy, Debug)]
 pub enum AppendFsync {
@@ -23,6 +23,7 @@ pub enum AppendFsync {
 pub struct Redis {
     server: Child,
     pub client: Client,
+    pub ttls: Ttls,
     _directory: TempDir,
 }
 
@@ -59,6 +60,7 @@ impl Redis {
         let redis = Self {
             server,
             client: Client::open(url.as_str()).expect("a valid URL"),
+            ttls: Ttls::Day,
             _directory: directory,
         };
         let answers = |_| {
@@ -88,10 +90,15 @@ impl Drop for Redis {
 }
 
 /// Claims and completes over any kind of connection.
-pub async fn request(mut connection: impl ConnectionLike + Send + Sync, key: &Key, result: &[u8]) {
+pub async fn request(
+    mut connection: impl ConnectionLike + Send + Sync,
+    key: &Key,
+    result: &[u8],
+    ttls: Ttls,
+) {
     let old = claim(key).query_async::<Option<Vec<u8>>>(&mut connection).await;
     if old.expect("a claim").is_none() {
-        complete(key, result).exec_async(&mut connection).await.expect("a completion");
+        complete(key, result, ttls).exec_async(&mut connection).await.expect("a completion");
     }
 }
 
@@ -101,9 +108,9 @@ pub fn claim(key: &[u8]) -> Cmd {
     command
 }
 
-pub fn complete(key: &[u8], result: &[u8]) -> Cmd {
+pub fn complete(key: &[u8], result: &[u8], ttls: Ttls) -> Cmd {
     let mut command = redis::cmd("SET");
-    command.arg(key).arg(completed(result)).arg("XX").arg("EX").arg(86_400);
+    command.arg(key).arg(completed(result)).arg("XX").arg("EX").arg(ttls.of(key).as_secs());
     command
 }
 
@@ -112,18 +119,18 @@ impl Peer for Redis {
         let mut connection = self.client.get_connection().expect("a connection");
         Box::new(move |key, result| {
             if claim(key).query::<Option<Vec<u8>>>(&mut connection).expect("a claim").is_none() {
-                complete(key, result).exec(&mut connection).expect("a completion");
+                complete(key, result, self.ttls).exec(&mut connection).expect("a completion");
             }
         })
     }
 
     fn for_tasks(&self, runtime: &Runtime) -> Option<Arc<dyn AsyncRequest>> {
-        Some(Arc::new(runtime.block_on(multiplexed(&self.client))))
+        Some(Arc::new((runtime.block_on(multiplexed(&self.client)), self.ttls)))
     }
 }
 
-impl AsyncRequest for MultiplexedConnection {
+impl AsyncRequest for (MultiplexedConnection, Ttls) {
     fn send<'a>(&'a self, key: &'a Key, result: &'a [u8]) -> BoxFuture<'a, ()> {
-        Box::pin(request(self.clone(), key, result))
+        Box::pin(request(self.0.clone(), key, result, self.1))
     }
 }

@@ -12,7 +12,7 @@ use onceward_engine::fs::{MemoryDirectory, OsDirectory};
 
 use crate::args::Location;
 use crate::failure::{Exit, Failure, Result};
-use crate::terminal::Progress;
+use crate::terminal::{Progress, note};
 
 /// The most that a store's settings allow.
 const NAME_BYTES_MAX: usize = 4096;
@@ -61,8 +61,14 @@ impl Target {
         };
         let adjust = |config: &mut onceward_engine::Config| config.opening = opening;
         let opened = if matches!(access, Access::Read | Access::Verify) {
-            let directory = MemoryDirectory::over(OsDirectory::read_only(&location.store));
-            internal::open_in(&builder, &directory, adjust)
+            let mut directory = MemoryDirectory::over(OsDirectory::read_only(&location.store));
+            if onceward_engine::format_version(&directory) == Some(1) {
+                note(
+                    "the store has format 1: it is left as it is, and read through a temporary copy",
+                );
+                directory = directory.with_scratch(tempfile::tempfile);
+            }
+            internal::open_in(&builder.disk_reserve_bytes(0), &directory, adjust)
         } else {
             internal::open_in(&builder, &OsDirectory::new(&location.store), adjust)
         };

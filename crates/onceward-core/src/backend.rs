@@ -3,8 +3,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use crate::{
-    BackendStats, Blob, Quota, Record, RecordId, Result, Span, Standing, Submitted, TableBackend,
-    TenantName, Timestamp, Usage, Version, Wait,
+    BackendStats, Blob, Quota, Record, RecordId, Result, Span, Submitted, TableBackend, TenantName,
+    Timestamp, Usage, Version, Wait,
 };
 
 /// A future that owns all it needs.
@@ -127,7 +127,7 @@ pub enum Expect {
 impl Expect {
     /// The comparison that every backend makes, on its own clock.
     #[inline]
-    pub fn is_met(self, live: Option<Standing>, now: Timestamp) -> bool {
+    pub fn is_met(self, live: Option<&Record>, now: Timestamp) -> bool {
         match (self, live) {
             (Self::Vacant, live) => live.is_none(),
             (_, None) => false,

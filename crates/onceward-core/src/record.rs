@@ -132,11 +132,16 @@ impl Record {
         }
     }
 
+    /// The result or the recovery point.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        self.result().or(self.progress()).unwrap_or_default()
+    }
+
     /// What the record counts against quotas.
     #[inline]
     pub fn usage(&self) -> Usage {
-        let payload = self.result().or(self.progress()).unwrap_or_default();
-        let bytes = (self.id.key().len() + payload.len()) as u64;
+        let bytes = (self.id.key().len() + self.payload().len()) as u64;
         Usage { keys: 1, bytes, open_claims: self.is_open().into() }
     }
 }

@@ -34,7 +34,7 @@ pub struct EngineStats {
     pub checkpoints: u64,
     /// Journal bytes that wait for a checkpoint.
     pub checkpoint_lag_bytes: u64,
-    /// How long the oldest expired block has waited for a sweep.
+    /// How long the oldest expired records have waited for a sweep.
     pub sweep_lag: Duration,
     /// How far the wall clock has stepped ahead of the store's time.
     pub clock_lag: Duration,

@@ -14,12 +14,12 @@ pub struct Wait {
     /// What it waits for.
     pub ticket: Ticket,
     /// Where the backend has put its waker.
-    pub seat: Option<u32>,
+    pub waker_index: Option<u32>,
 }
 
 impl From<Ticket> for Wait {
     fn from(ticket: Ticket) -> Self {
-        Self { ticket, seat: None }
+        Self { ticket, waker_index: None }
     }
 }
 

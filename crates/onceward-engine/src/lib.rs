@@ -2,46 +2,44 @@
 //!
 //! **Internal.** Anything here may change in any release: depend on `onceward` instead.
 //!
-//! A claim goes through `swap` (compare, under its `shard`'s lock) into the shard's `log` and the
-//! `journal`, which answers after one sync for a whole group. It is `hot` until a `checkpoint` moves
-//! it to the `archive`, where a `lookup` finds it until a `sweep` frees it. `recovery` puts it all
-//! back after a crash.
+//! Each folder imports only from those above it. docs/design.md follows a claim, a replay and a
+//! recovery through them.
+//!
+//! | folder | its job |
+//! |---|---|
+//! | `base` | settings, errors, the clock, locks, telemetry and worker threads |
+//! | `fs` | files and directories, and the disk reserve |
+//! | `format` | the stored bytes, with no I/O |
+//! | `journal` | recent writes: group commit into a ring, and reading it back |
+//! | `archive` | older records, in append-only files by expiry |
+//! | `catalog` | everything that touches redb |
+//! | `tables` | the callers' own rows |
+//! | `keyspace` | finding a key, and compare-and-set |
+//! | `upkeep` | checkpoints and expiry |
+//! | `open` | creating, recovering and migrating a store |
+//! | `operator` | listing, verifying, backing up, compacting and salvaging |
+//! | `engine` | the threads, and the `Backend` trait |
 
 #[cfg(not(unix))]
 compile_error!("onceward's embedded store needs a Unix system: it locks and syncs a directory");
 
 mod archive;
-mod backend;
+mod base;
 mod catalog;
-mod checkpoint;
-mod config;
 mod engine;
-mod fault;
+mod format;
 pub mod fs;
-mod hot;
-mod inspect;
-#[cfg(test)]
-mod interleavings;
 mod journal;
-mod layout;
-mod ledger;
-mod log;
-mod lookup;
-mod pacing;
-mod plan;
-mod prefetch;
-mod recovery;
-mod scan;
-mod shard;
-mod slots;
-mod swap;
-mod sweep;
-mod sync;
+mod keyspace;
+mod open;
+mod operator;
 mod tables;
-mod telemetry;
-mod workers;
+mod upkeep;
 
-pub use config::{Config, Durability, Opening, Threads};
+pub use base::config::{Config, Durability, Opening, Threads};
+pub use catalog::hush_redb_panics;
 pub use engine::{Engine, Step};
-pub use inspect::{Progress, Salvaged, Verified, decode_untrusted, hush_redb_panics, salvage};
-pub use slots::FORMAT_VERSION;
+pub use format::{FORMAT_VERSION, decode_untrusted};
+pub use open::format_version;
+pub use open::layout::is_foreign;
+pub use operator::{Compacted, Progress, Salvaged, Verified, compact, salvage};

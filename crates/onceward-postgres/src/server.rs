@@ -80,7 +80,7 @@ impl Postgres {
         loop {
             let (seen, values) =
                 (self.read(swap.write.id(), Share::of(swap)).await?, Values::of(swap));
-            if !swap.expect.is_met(seen.record.as_deref().map(Record::standing), seen.now) {
+            if !swap.expect.is_met(seen.record.as_deref(), seen.now) {
                 return Ok(Swapped::Refused(seen));
             }
             let (sql, parameters) = self.sql.swap(&values);

@@ -13,17 +13,17 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::batch::Batcher;
-use crate::census::Census;
 use crate::linger::Linger;
 use crate::order::Order;
 use crate::retry::Tries;
 use crate::runtime::Runtime;
+use crate::usage_count::UsageCount;
 use crate::write::Call;
 use crate::{Server, Settings, Timeout, Tried};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a claim waits for a new census before it goes by the old one.
-const CENSUS_WAIT: Duration = Duration::from_millis(250);
+/// How long a claim waits for a new usage count before it goes by the old one.
+const USAGE_COUNT_WAIT: Duration = Duration::from_millis(250);
 
 /// A [`Backend`] on a server.
 pub struct Remote<S>(Arc<Shared<S>>);
@@ -40,8 +40,8 @@ pub(crate) struct Shared<S> {
     pub(crate) linger: Linger,
     pub(crate) claim_places: Option<Arc<Semaphore>>,
     /// None is taken until a quota or the stats need one.
-    census: Mutex<Option<Census>>,
-    census_turn: tokio::sync::Mutex<()>,
+    usage_count: Mutex<Option<UsageCount>>,
+    usage_count_turn: tokio::sync::Mutex<()>,
     closed: AtomicBool,
 }
 
@@ -64,8 +64,8 @@ pub fn connect<S: Server>(
             timeout,
             cap: own.cap,
             order: Order::default(),
-            census: Mutex::default(),
-            census_turn: Default::default(),
+            usage_count: Mutex::default(),
+            usage_count_turn: Default::default(),
             closed: false.into(),
         }));
         let condition = remote.call(move |shared| async move {
@@ -139,69 +139,69 @@ impl<S: Server> Shared<S> {
         }
     }
 
-    async fn count(&self, tenant: Option<&TenantName>) -> Result<Census> {
-        let (mut census, mut after) = (Census::starting_now(), None);
+    async fn count(&self, tenant: Option<&TenantName>) -> Result<UsageCount> {
+        let (mut usage_count, mut after) = (UsageCount::starting_now(), None);
         loop {
             let page = self.retrying(|| self.server.tally(tenant, after.as_ref())).await?;
-            census.add_page(&page);
+            usage_count.add_page(&page);
             after = page.next;
             if after.is_none() {
-                return Ok(census);
+                return Ok(usage_count);
             }
         }
     }
 
-    /// Takes a new census, unless the one at hand is `good` once it is this call's turn.
-    async fn refresh_census(&self, good: impl Fn(&Census) -> bool) -> Result<()> {
-        let _turn = self.census_turn.lock().await;
-        if !self.census.lock().as_ref().is_some_and(good) {
-            let census = self.count(None).await?;
-            *self.census.lock() = Some(census);
+    /// Takes a new usage count, unless the one at hand is `good` once it is this call's turn.
+    async fn refresh_usage_count(&self, good: impl Fn(&UsageCount) -> bool) -> Result<()> {
+        let _turn = self.usage_count_turn.lock().await;
+        if !self.usage_count.lock().as_ref().is_some_and(good) {
+            let usage_count = self.count(None).await?;
+            *self.usage_count.lock() = Some(usage_count);
         }
         Ok(())
     }
 
     /// A stale one will do while a new one is being taken.
-    fn is_census_due(&self) -> bool {
-        let stale = self.census.lock().as_ref().map(Census::is_stale);
-        stale.is_none_or(|stale| stale && self.census_turn.try_lock().is_ok())
+    fn is_usage_count_due(&self) -> bool {
+        let stale = self.usage_count.lock().as_ref().map(UsageCount::is_stale);
+        stale.is_none_or(|stale| stale && self.usage_count_turn.try_lock().is_ok())
     }
 
-    pub(crate) fn needs_census(&self, swap: &Swap) -> bool {
+    pub(crate) fn needs_usage_count(&self, swap: &Swap) -> bool {
         let is_bound = !(swap.quota.is_unlimited() && self.cap.is_unlimited());
-        swap.admits() && is_bound && self.is_census_due()
+        swap.admits() && is_bound && self.is_usage_count_due()
     }
 
     pub(crate) async fn freshen_for_quota(self: &Arc<Self>) {
-        let has_one = self.census.lock().is_some();
+        let has_one = self.usage_count.lock().is_some();
         let this = self.clone();
         let refreshed = self.runtime.spawn(async move {
-            if let Err(error) = this.refresh_census(|census| !census.is_stale()).await {
+            if let Err(error) = this.refresh_usage_count(|usage_count| !usage_count.is_stale()).await {
                 contain(|| tracing::error!(target: "onceward", %error, "cannot count the records: quotas are not enforced"));
                 // The old count would only ever grow, and lock tenants out.
-                *this.census.lock() = Some(Census::starting_now());
+                *this.usage_count.lock() = Some(UsageCount::starting_now());
             }
             Ok(())
         });
-        let patience = if has_one { CENSUS_WAIT } else { self.timeout.for_one_try() };
+        let patience = if has_one { USAGE_COUNT_WAIT } else { self.timeout.for_one_try() };
         if !matches!(tokio::time::timeout(patience, refreshed).await, Ok(Ok(()))) {
             // Until a count is in, this replica's own writes are all that is known.
-            self.census.lock().get_or_insert_with(Census::starting_now);
+            self.usage_count.lock().get_or_insert_with(UsageCount::starting_now);
         }
     }
 
     pub(crate) fn reserve(&self, swap: &Swap) -> Result<()> {
-        let Some(census) = &mut *self.census.lock() else { return Ok(()) };
+        let Some(usage_count) = &mut *self.usage_count.lock() else { return Ok(()) };
         if swap.admits() {
-            census.admit(swap, self.cap)?;
+            usage_count.admit(swap, self.cap)?;
         }
-        census.apply(swap);
+        usage_count.apply(swap);
         Ok(())
     }
 
     pub(crate) fn unreserve(&self, swap: &Swap) {
-        if let Some(census) = &mut *self.census.lock() {
-            census.take_back(swap);
+        if let Some(usage_count) = &mut *self.usage_count.lock() {
+            usage_count.take_back(swap);
         }
     }
 }
@@ -250,11 +250,20 @@ impl<S: Server> Backend for Remote<S> {
     fn stats(&self) -> Reply<BackendStats> {
         self.call(|shared| async move {
             let synced = shared.retrying(|| shared.server.check()).await?.synced;
-            shared.refresh_census(|census| census.was_slow() && !census.is_stale()).await?;
-            let census = shared.census.lock();
+            shared
+                .refresh_usage_count(|usage_count| {
+                    usage_count.was_slow() && !usage_count.is_stale()
+                })
+                .await?;
+            let usage_count = shared.usage_count.lock();
             Ok(BackendStats {
-                usage: census.as_ref().map(|census| census.total).unwrap_or_default(),
-                oldest_open_claim: census.as_ref().and_then(|census| census.oldest_open_claim),
+                usage: usage_count
+                    .as_ref()
+                    .map(|usage_count| usage_count.total)
+                    .unwrap_or_default(),
+                oldest_open_claim: usage_count
+                    .as_ref()
+                    .and_then(|usage_count| usage_count.oldest_open_claim),
                 synced,
                 engine: None,
             })
@@ -264,10 +273,10 @@ impl<S: Server> Backend for Remote<S> {
     fn health(&self) -> Reply<()> {
         self.call(|shared| async move {
             shared.retrying(|| shared.server.check()).await?.refusal.map_or(Ok(()), Err)?;
-            if !shared.cap.is_unlimited() && shared.is_census_due() {
+            if !shared.cap.is_unlimited() && shared.is_usage_count_due() {
                 shared.freshen_for_quota().await;
             }
-            let total = shared.census.lock().as_ref().map(|census| census.total);
+            let total = shared.usage_count.lock().as_ref().map(|usage_count| usage_count.total);
             shared
                 .cap
                 .admit(Usage { open_claims: 0, ..total.unwrap_or_default() }, || "the store".into())

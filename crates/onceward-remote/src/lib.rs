@@ -5,7 +5,6 @@
 
 mod backend;
 mod batch;
-mod census;
 mod linger;
 mod order;
 mod retry;
@@ -13,6 +12,7 @@ mod row;
 mod runtime;
 mod server;
 mod settings;
+mod usage_count;
 mod write;
 
 pub use backend::{Remote, connect};

@@ -75,7 +75,7 @@ pub fn read_record(id: &RecordId, written_at: Timestamp, body: &[u8]) -> Result<
     Ok(Record { written_at, ..codec::decode(&encoded)? })
 }
 
-/// A live record in a census.
+/// A live record in a usage count.
 #[derive(Debug)]
 pub struct Tallied {
     /// The tenant and the key.

@@ -34,7 +34,7 @@ impl From<Error> for Fault {
     }
 }
 
-/// A page of a census.
+/// A page of a usage count.
 #[derive(Debug)]
 pub struct Tally {
     /// The records, without their payloads.
@@ -101,7 +101,7 @@ pub trait Server: Send + Sync + 'static {
     /// Reads a page.
     fn scan(&self, scan: &Scan) -> impl Future<Output = Tried<Page>> + Send;
 
-    /// Reads a page of a census, of one tenant or of all.
+    /// Reads a page of a usage count, of one tenant or of all.
     fn tally(
         &self,
         tenant: Option<&TenantName>,

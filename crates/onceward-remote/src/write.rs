@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use onceward_core::{Error, ErrorKind, Expect, Record, Reply, Result, Seen, Swap, Swapped, Write};
+use onceward_core::{Error, ErrorKind, Expect, Reply, Result, Seen, Swap, Swapped, Write};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::backend::Shared;
@@ -48,7 +48,7 @@ impl<S: Server> Shared<S> {
     }
 
     fn admit_at_once(&self, call: &mut Call) -> bool {
-        if !call.turn.is_first() || self.needs_census(&call.swap) {
+        if !call.turn.is_first() || self.needs_usage_count(&call.swap) {
             return false;
         }
         if let Some(places) = self.claim_places.as_ref().filter(|_| call.swap.admits()) {
@@ -60,7 +60,7 @@ impl<S: Server> Shared<S> {
 
     async fn admit(self: Arc<Self>, mut call: Box<Call>) {
         call.turn.wait().await;
-        if self.needs_census(&call.swap) {
+        if self.needs_usage_count(&call.swap) {
             self.freshen_for_quota().await;
         }
         if let Err(behind) = self.take_place(&mut call).await {
@@ -71,8 +71,7 @@ impl<S: Server> Shared<S> {
         let Call { swap, tries, .. } = &mut *call;
         let seen = tries.run(&self.server, || self.server.load(swap.write.id())).await;
         let swapped = seen.and_then(|seen| {
-            let is_new_work =
-                swap.expect.is_met(seen.record.as_deref().map(Record::standing), seen.now);
+            let is_new_work = swap.expect.is_met(seen.record.as_deref(), seen.now);
             if is_new_work { Err(at_quota) } else { Ok(Swapped::Refused(seen)) }
         });
         call.answer(swapped);

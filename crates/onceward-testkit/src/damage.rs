@@ -13,7 +13,8 @@ use crate::model::View;
 use crate::{SimClock, claimed, fingerprint, poll_once, small_config};
 
 const KEYS: usize = 120;
-const FILES: [&str; 2] = ["journal", "archive"];
+/// The starts of the names of the files that hold data.
+pub const FILE_KINDS: [&str; 3] = ["journal", "catalog", "results-"];
 
 /// How the specimen's last process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,7 +128,12 @@ impl Specimen {
     /// the report admits a loss. Returns the report, and how many answers are missing or stale.
     pub fn salvage(&self, disk: &SimDisk) -> (Salvaged, usize) {
         let copy = SimDisk::new(0);
-        let report = salvage(disk.clone(), &copy, &(Arc::new(|_, _| {}) as Progress));
+        let report = salvage(
+            disk.clone(),
+            &copy,
+            crate::actions::small_salvage_config(),
+            &(Arc::new(|_, _| {}) as Progress),
+        );
         let report = report.expect("a salvage reports damage, and does not fail of it");
         let store = self.open(&copy).expect("a salvaged store opens");
         let mut lacking = 0;
@@ -148,8 +154,9 @@ impl Specimen {
     }
 
     /// A copy with several kinds of damage at once.
-    pub fn mangled(&self, dice: &mut Dice, files: &[&str]) -> SimDisk {
-        let (disk, name) = (self.disk.fork(), dice.pick(files));
+    pub fn mangled(&self, dice: &mut Dice, kinds: &[&str]) -> SimDisk {
+        let (disk, kind) = (self.disk.fork(), dice.pick(kinds));
+        let name = &pick_file(&disk, kind, dice);
         let mut bytes = disk.contents(name);
         let used = used_offsets(&bytes);
         for _ in 0..1 + dice.below(3) {
@@ -164,12 +171,20 @@ impl Specimen {
         }
         match dice.below(16) {
             15 => disk.replace(name, None),
-            14 => disk.replace(name, Some(&self.older.contents(name))),
+            14 if self.older.names().contains(name) => {
+                disk.replace(name, Some(&self.older.contents(name)))
+            }
             13 => disk.replace(name, Some(&bytes[..dice.below(bytes.len())])),
             _ => disk.replace(name, Some(&bytes)),
         }
         disk
     }
+}
+
+fn pick_file(disk: &SimDisk, kind: &str, dice: &mut Dice) -> String {
+    let mut names = disk.names();
+    names.retain(|name| name.starts_with(kind));
+    names.swap_remove(dice.below(names.len()))
 }
 
 /// Offsets in stretches that are not all zero. A flip elsewhere is too easy to survive.
@@ -210,18 +225,21 @@ fn read_key(store: &Store, key: usize) -> Result<(Option<View>, Option<Vec<u8>>)
 pub fn flip_bits(seed: u64, flips: u64) -> BTreeMap<Verdict, u64> {
     hush_redb_panics();
     let specimens = [Ending::Closed, Ending::Killed].map(Specimen::new);
-    let used = specimens
-        .each_ref()
-        .map(|specimen| FILES.map(|name| used_offsets(&specimen.disk.contents(name))));
+    let used = specimens.each_ref().map(|Specimen { disk, .. }| {
+        let offsets = |name: String| (name.clone(), used_offsets(&disk.contents(&name)));
+        disk.names().into_iter().map(offsets).collect::<BTreeMap<_, _>>()
+    });
     let mut verdicts = BTreeMap::new();
     for seed in seed..seed + flips {
         let mut dice = Dice::seeded(seed);
-        let (which, file) = (dice.below(2), usize::from(!dice.one_in(5)));
-        let (disk, offsets) = (specimens[which].disk.fork(), &used[which][file]);
+        let (which, kind) = (dice.below(2), FILE_KINDS[dice.pick(&[0, 1, 1, 2, 2])]);
+        let disk = specimens[which].disk.fork();
+        let file = pick_file(&disk, kind, &mut dice);
+        let offsets = &used[which][&file];
         let offset = offsets[dice.below(offsets.len())];
         // Half go to the front of a page, where redb keeps its counts, offsets and pointers.
         let offset = if dice.one_in(2) { offset / 4096 * 4096 + dice.below(128) } else { offset };
-        disk.flip(FILES[file], offset, 1 << dice.below(8));
+        disk.flip(&file, offset, 1 << dice.below(8));
         let examined = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
             specimens[which].examine(&disk)
         }));

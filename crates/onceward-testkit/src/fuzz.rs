@@ -48,7 +48,7 @@ pub fn directory(input: &[u8]) {
     hush_redb_panics();
     let mut dice = Dice::from_bytes(input);
     let specimen = &SPECIMENS[dice.below(2)];
-    let disk = specimen.mangled(&mut dice, &["archive", "archive", "journal"]);
+    let disk = specimen.mangled(&mut dice, &crate::damage::FILE_KINDS);
     if dice.one_in(8) {
         specimen.salvage(&disk);
     } else {

@@ -1,5 +1,6 @@
 //! What onceward's tests and fuzz targets share.
 
+pub mod actions;
 pub mod conformance;
 pub mod damage;
 pub mod dice;

@@ -39,6 +39,7 @@ pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
 pub fn small_config(config: &mut Config) {
     config.journal_bytes = 128 << 10;
     config.reserve_bytes = 512 << 10;
+    config.file_bytes_max = 24 << 10;
     config.cache_bytes = 64 << 10;
     config.shards = 4;
 }

@@ -154,7 +154,7 @@ impl Store {
     }
 
     /// Frees the memory and disk of expired records now, and counts them. Records are freed in
-    /// blocks, so one may wait for neighbours that expire within 1% of its TTL, or a second.
+    /// batches, so one may wait for neighbours that expire within 1% of its TTL, or a second.
     pub fn sweep(&self) -> Op<u64> {
         let store = self.clone();
         Op::new(|_| async move { store.0.backend.sweep().await })
@@ -180,10 +180,13 @@ impl Store {
         })
     }
 
-    /// Copies an embedded store into a new directory while claims go on, and counts the records.
+    /// Copies an embedded store while claims go on, and counts the records.
     ///
     /// The copy is itself a store. It is of one moment, holds all that was acknowledged before the
     /// call, and is verified as it is written. Claims that were open are abandoned in it.
+    ///
+    /// `destination` is an empty directory, or an earlier backup of this store that has taken no
+    /// write. Then only what is new is copied, and the earlier backup stays whole if this one fails.
     ///
     /// ```
     /// # use onceward::{Fingerprint, Store};

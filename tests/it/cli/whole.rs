@@ -52,25 +52,30 @@ fn verify_fails_on_each_kind_of_damage_and_salvage_says_what_is_lost() {
         Some(bytes)
     };
     // Every copy, because pages that redb has freed may hold one too.
-    let all = |text: &str| -> Vec<usize> {
-        let windows = whole["archive"].windows(text.len()).enumerate();
+    let all = |name: &str, text: &str| -> Vec<usize> {
+        let windows = whole[name].windows(text.len()).enumerate();
         windows
             .filter_map(|(offset, window)| (window == text.as_bytes()).then_some(offset))
             .collect()
     };
+    let holds_the_mark =
+        |name: &&String| name.starts_with("results-") && !all(name, "marked result").is_empty();
+    let results = whole.keys().find(holds_the_mark).unwrap().as_str();
     // With the least that a salvage must save of the 2,006 records.
     let damages = [
-        ("archive", flipped("archive", &all("marked result")), 1950),
-        ("archive", flipped("archive", &all("marked row")), 2006),
-        ("archive", flipped("archive", &[30, 4126]), 0),
-        ("archive", Some(whole["archive"][..40_000].to_vec()), 0),
-        ("archive", Some(older["archive"].clone()), 4),
-        ("archive", Some(foreign["archive"].clone()), 0),
-        ("archive", None, 0),
+        (results, flipped(results, &all(results, "marked result")), 2005),
+        (results, Some(whole[results][..whole[results].len() - 4097].to_vec()), 1990),
+        (results, None, 1),
+        ("catalog", flipped("catalog", &all("catalog", "marked row")), 2006),
+        ("catalog", flipped("catalog", &[30, 4126]), 2006),
+        ("catalog", Some(whole["catalog"][..20_000].to_vec()), 2006),
+        ("catalog", Some(older["catalog"].clone()), 2006),
+        ("catalog", Some(foreign["catalog"].clone()), 2006),
+        ("catalog", None, 2006),
         ("journal", flipped("journal", &[30, 4126]), 2006),
         ("journal", Some(whole["journal"][..40_000].to_vec()), 2006),
         ("journal", Some(older["journal"].clone()), 2006),
-        ("journal", Some(foreign["journal"].clone()), 0),
+        ("journal", Some(foreign["journal"].clone()), 2006),
         ("journal", None, 2006),
     ];
     for (index, (name, contents, saved_min)) in damages.into_iter().enumerate() {
@@ -92,6 +97,13 @@ fn verify_fails_on_each_kind_of_damage_and_salvage_says_what_is_lost() {
 fn compacting_gives_space_back_and_leaves_no_purged_bytes() {
     let scene = Scene::new();
     fill(&scene.open(Store::builder()).tenant("gone").unwrap(), 0..4000, &b"private ".repeat(400));
+    let left_by_format_1 = scene.path(".onceward-compactAbc123");
+    fs::create_dir(&left_by_format_1).unwrap();
+    fs::write(left_by_format_1.join("archive"), "private ").unwrap();
+    fs::File::open(&left_by_format_1)
+        .unwrap()
+        .set_modified(std::time::SystemTime::now() - HOUR)
+        .unwrap();
     tool([&"purge", &scene.store, &"gone", &"-y", &"--json"]).json();
     let compacted = &tool([&"compact", &scene.store, &"-y", &"--json"]).json()[0];
     assert!(

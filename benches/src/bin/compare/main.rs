@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
-use onceward_benches::keys::Mix;
+use onceward_benches::keys::{Mix, Ttls};
 use onceward_benches::load::{Callers, Load, Measured, Until};
 use scenarios::{Contender, Scenario};
 
@@ -35,7 +35,7 @@ struct Args {
 type Results = Vec<(Scenario, Vec<(Contender, Measured)>)>;
 
 fn measure(scenario: &Scenario, contender: Contender, duration: Duration) -> Measured {
-    let peer = contender.start();
+    let peer = contender.start(scenario.ttls);
     if let Mix::Replays(count) = scenario.mix {
         Load::new(Callers::Tasks(256), Mix::Fresh, scenario.result_bytes, Until::KeysIssued(count))
             .run(&*peer);
@@ -43,12 +43,11 @@ fn measure(scenario: &Scenario, contender: Contender, duration: Duration) -> Mea
     if scenario.archived {
         peer.settle();
     }
-    let load = Load::new(
-        scenario.callers,
-        scenario.mix,
-        scenario.result_bytes,
-        Until::Elapsed(duration / 10),
-    );
+    // With a short TTL, the warm-up lasts until the first records have expired.
+    let warm_up =
+        if scenario.ttls == Ttls::Second { Duration::from_secs(2) } else { duration / 10 };
+    let load =
+        Load::new(scenario.callers, scenario.mix, scenario.result_bytes, Until::Elapsed(warm_up));
     load.run(&*peer);
     Load { until: Until::Elapsed(duration), ..load }.run(&*peer)
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use onceward::{Durability, Store};
-use onceward_benches::keys::Mix;
+use onceward_benches::keys::{Mix, Ttls};
 use onceward_benches::load::Callers;
 use onceward_benches::peers::Peer;
 use onceward_benches::peers::ceiling::{Ceiling, Writes};
@@ -49,14 +49,22 @@ impl Contender {
         }
     }
 
-    pub fn start(self) -> Box<dyn Peer> {
+    pub fn start(self, ttls: Ttls) -> Box<dyn Peer> {
+        let onceward = |durability| {
+            let mut peer = Onceward::new(Store::builder().durability(durability));
+            peer.ttls = ttls;
+            Box::new(peer)
+        };
+        let redis = |fsync| {
+            let mut peer = Redis::start(fsync);
+            peer.ttls = ttls;
+            Box::new(peer)
+        };
         match self {
-            Self::Synced => Box::new(Onceward::new(Store::builder())),
-            Self::Relaxed => Box::new(Onceward::new(
-                Store::builder().durability(Durability::Relaxed(Duration::from_secs(1))),
-            )),
-            Self::RedisAlways => Box::new(Redis::start(AppendFsync::Always)),
-            Self::RedisEverySecond => Box::new(Redis::start(AppendFsync::EverySecond)),
+            Self::Synced => onceward(Durability::Synced),
+            Self::Relaxed => onceward(Durability::Relaxed(Duration::from_secs(1))),
+            Self::RedisAlways => redis(AppendFsync::Always),
+            Self::RedisEverySecond => redis(AppendFsync::EverySecond),
             Self::Sqlite => Box::<Sqlite>::default(),
             Self::Redb => Box::<Redb>::default(),
             Self::Fjall => Box::<Fjall>::default(),
@@ -72,6 +80,7 @@ pub struct Scenario {
     pub callers: Callers,
     pub mix: Mix,
     pub result_bytes: usize,
+    pub ttls: Ttls,
     /// Whether the replayed keys have left onceward's memory.
     pub archived: bool,
     pub contenders: &'static [Contender],
@@ -92,6 +101,7 @@ const FRESH: Scenario = Scenario {
     callers: Callers::Threads(64),
     mix: Mix::Fresh,
     result_bytes: 256,
+    ttls: Ttls::Day,
     archived: false,
     contenders: &[Contender::Synced, Contender::RedisAlways],
 };
@@ -122,9 +132,14 @@ pub fn all() -> Vec<Scenario> {
             contenders: &[Synced, RedisAlways, Relaxed, RedisEverySecond],
             ..FRESH
         },
+        Scenario { what: "expiry running", callers: Tasks(64), ttls: Ttls::Second, ..FRESH },
+        Scenario { what: "expiry running", callers: Tasks(1024), ttls: Ttls::Second, ..FRESH },
+        Scenario { what: "spread TTLs", callers: Tasks(64), ttls: Ttls::Spread, ..FRESH },
+        Scenario { what: "spread TTLs", callers: Tasks(1024), ttls: Ttls::Spread, ..FRESH },
         Scenario { what: "fixed arrival rate", callers: Paced(10_000), ..FRESH },
         Scenario { what: "4 KiB results", result_bytes: 4 << 10, ..FRESH },
         Scenario { what: "64 KiB results", result_bytes: 64 << 10, ..FRESH },
+        Scenario { what: "64 KiB results", callers: Tasks(64), result_bytes: 64 << 10, ..FRESH },
         Scenario { what: "retry storm", mix: Mix::RetryStorm, ..FRESH },
         Scenario { what: "one hot key", mix: Mix::Replays(1), ..FRESH },
         Scenario {

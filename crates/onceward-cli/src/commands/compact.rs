@@ -1,69 +1,70 @@
-//! `compact`: a tight copy beside the store, which then takes its place in one step.
+//! `compact`: rewrites a store in its own directory, with only what is live.
 
-use std::fs::{self, File};
-use std::io;
-use std::os::unix::fs::{MetadataExt, chown};
 use std::path::Path;
+use std::time::Duration;
+use std::{fs, io};
 
-use onceward::internal::Request;
+use onceward_engine::Config;
 use onceward_engine::fs::{Directory, OsDirectory};
-use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde_json::json;
 
 use crate::failure::{Exit, Failure, Result};
-use crate::target::{Access, Target};
-use crate::terminal::Terminal;
-
-const OWN_FILES: [&str; 4] = ["journal", "archive", "reserve", "admin.sock"];
+use crate::target::{Access, Target, directory};
+use crate::terminal::{Progress, Terminal, note};
 
 pub(super) fn compact(dir: &Path, terminal: &Terminal) -> Result<()> {
-    let target = Target::reach(&dir.to_owned().into(), Access::Write)?;
-    if matches!(target, Target::Service(_)) {
+    let store = OsDirectory::new(directory(dir)?);
+    if store.try_lock().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         return Err(Exit::Locked.because("a service holds the store: stop it first"));
     }
-    let cannot = |error| Failure::of_file("compact", dir, error);
-    let dir = dir.canonicalize().map_err(cannot)?;
-    let names = OsDirectory::read_only(&dir).list().map_err(cannot)?;
-    let parent = dir.parent().unwrap_or(&dir);
-    let device = |path: &Path| path.metadata().map(|metadata| metadata.dev()).map_err(cannot);
-    if device(parent)? != device(&dir)? || names.iter().any(|name| !OWN_FILES.contains(&&**name)) {
+    let names = store.list().unwrap_or_default();
+    if !names.iter().any(|name| name == "journal") {
+        // Opening says what is there in place of a store.
+        Target::reach(&dir.to_owned().into(), Access::Read)?;
+    }
+    if let Some(name) =
+        names.iter().find(|name| onceward_engine::is_foreign(name) && *name != "admin.sock")
+    {
         return Err(Exit::Failed.because(format!(
-            "{dir:?} is a mount point or holds other files, so it cannot be swapped: make a \
-             backup, which is compact, and move its files in"
+            "{dir:?} holds other files, such as {name:?}, which may hold erased data: move them out first"
         )));
     }
     terminal.confirm(&format!("Replace {dir:?} with a compact copy of itself?"))?;
-    let before = allocated(&dir).map_err(cannot)?;
-    target.count("sweeping", Request::Sweep)?;
-    let copy =
-        tempfile::Builder::new().prefix(".onceward-compact").tempdir_in(parent).map_err(cannot)?;
-    let copied = target.count("copying", Request::Backup { destination: copy.path().into() })?;
-    swap(&dir, copy.path()).map_err(cannot)?;
-    drop(target);
-    copy.close().map_err(cannot)?;
+    let compacted = onceward_engine::compact(
+        &store,
+        Config::default(),
+        &Progress::new("copying").for_engine(),
+    )?;
+    remove_format_1_copies(dir)
+        .map_err(|error| Failure::of_file("remove old copies beside", dir, error))?;
     terminal.show(vec![
-        ("records", json!(copied.records)),
-        ("bytes_before", json!(before)),
-        ("bytes_after", json!(allocated(&dir).map_err(cannot)?)),
+        ("records", json!(compacted.records)),
+        ("bytes_before", json!(compacted.bytes_before)),
+        ("bytes_after", json!(compacted.bytes_after)),
     ])
 }
 
-/// Without the reserve, which a store makes anew when it opens.
-fn allocated(dir: &Path) -> io::Result<u64> {
-    OWN_FILES[..2].iter().map(|name| Ok(dir.join(name).metadata()?.blocks() * 512)).sum()
-}
-
-fn swap(dir: &Path, copy: &Path) -> io::Result<()> {
-    // The tool may run as root, and the service must still be able to open the store.
-    File::create(copy.join(OWN_FILES[2]))?;
-    for name in ["", OWN_FILES[0], OWN_FILES[1], OWN_FILES[2]] {
-        let (old, new) = (dir.join(name).metadata()?, copy.join(name));
-        chown(&new, Some(old.uid()), Some(old.gid()))?;
-        fs::set_permissions(&new, old.permissions())?;
-        File::open(&new)?.sync_all()?;
+/// Format 1 compacted into a hidden directory beside the store, and left it there if it was killed.
+fn remove_format_1_copies(dir: &Path) -> io::Result<()> {
+    let Ok(neighbours) = fs::read_dir(dir.join("..")) else { return Ok(()) };
+    for neighbour in neighbours {
+        let (neighbour, prefix) = (neighbour?, b".onceward-compact");
+        if !neighbour.file_name().as_encoded_bytes().starts_with(prefix) {
+            continue;
+        }
+        // One that is in use is locked, except for a moment after it has changed.
+        let is_old = neighbour
+            .metadata()?
+            .modified()?
+            .elapsed()
+            .is_ok_and(|age| age > Duration::from_secs(60));
+        match OsDirectory::new(neighbour.path()).try_lock() {
+            Ok(_lock) if is_old => fs::remove_dir_all(neighbour.path())?,
+            _ => note(&format!(
+                "{:?} may hold erased data, and may be in use: compact again later",
+                neighbour.path()
+            )),
+        }
     }
-    // Held until the swap is durable, so that no claim goes to a store that a crash could undo.
-    let _lock = OsDirectory::new(copy).try_lock()?;
-    renameat_with(CWD, copy, CWD, dir, RenameFlags::EXCHANGE)?;
-    OsDirectory::new(dir).sync()
+    Ok(())
 }

@@ -34,8 +34,12 @@ pub(super) fn backup(dir: PathBuf, dest: &Path, terminal: &Terminal) -> Result<(
 
 pub(super) fn salvage(dir: &Path, dest: &Path, terminal: &Terminal) -> Result<()> {
     let (source, destination) = (OsDirectory::read_only(dir), OsDirectory::new(dest));
-    let salvaged =
-        onceward_engine::salvage(source, &destination, &Progress::new("salvaging").for_engine())?;
+    let salvaged = onceward_engine::salvage(
+        source,
+        &destination,
+        Default::default(),
+        &Progress::new("salvaging").for_engine(),
+    )?;
     let mut fields = vec![
         ("copied_records", json!(salvaged.records)),
         ("copied_rows", json!(salvaged.rows)),

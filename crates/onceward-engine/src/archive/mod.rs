@@ -1,181 +1,210 @@
-//! The long-term home of records: blocks in redb, ordered by expiry.
-//!
-//! redb checks nothing on read, so every row carries a checksum, and its panics are caught.
+//! Checkpointed records, in append-only files. Each file takes one window of expiry times, so that
+//! expiry gives disk space back by deleting whole files. Records never move.
 
-mod block;
-mod contained;
-mod page;
-mod reserve;
-mod row;
-mod snapshot;
-mod storage;
-mod update;
+mod append;
+mod place;
+mod windows;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
-pub(crate) use block::{Block, BlockKey, Encoded, Packer, Summary};
-use contained::Contained;
-use onceward_core::{Error, Result, Timestamp};
-use redb::{Database, ReadableDatabase, TableDefinition};
-pub(crate) use reserve::{FreePages, Reserve};
-use serde::{Deserialize, Serialize};
-pub(crate) use snapshot::Snapshot;
-pub(crate) use storage::{Pace, Storage};
-pub(crate) use update::Update;
+pub(crate) use append::{Appended, Appender, NewRecord};
+use onceward_core::{Caller, Error, Record, Result, codec};
+use parking_lot::{Mutex, RwLock};
+pub(crate) use place::{FileSlot, Place};
 
-use crate::fault::{closed, damaged};
-use crate::journal::{Position, Ring};
-use crate::shard::HashSeed;
+use crate::base::fault::damaged;
+use crate::format::directory::DirectoryEntry;
+use crate::format::frame::{self, FileNumber, Location};
+use crate::fs::{Directory, NamedFile, Reserve, in_directory, lacks_descriptors};
 
-const META: TableDefinition<u128, &[u8]> = TableDefinition::new("meta");
-const DIRECTORY: TableDefinition<u128, &[u8]> = TableDefinition::new("directory");
-const BLOCKS: TableDefinition<u128, &[u8]> = TableDefinition::new("blocks");
-const ROWS: TableDefinition<&[u8], &[u8]> = TableDefinition::new("rows");
+/// A large store has hundreds of files, and a process may have few descriptors.
+const OPEN_FILES_MAX: usize = 96;
+const DESCRIPTOR_WAIT_MAX: Duration = Duration::from_secs(60);
 
-/// The archive's one row about itself.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Meta {
-    pub(crate) hash_seed: HashSeed,
-    /// Counts commits.
-    pub(crate) checkpoint: u64,
-    pub(crate) ring: Ring,
-    /// The archive holds every journal entry before this, and none after.
-    pub(crate) cut: Position,
-    /// The store's time, which never goes back, even across openings.
-    pub(crate) time: Timestamp,
-    pub(crate) next_block: u64,
-    pub(crate) records: u64,
-    /// Sums of row checksums, which reveal a row that is missing or stale.
-    pub(crate) directory_digest: u64,
-    pub(crate) rows_digest: u64,
-    pub(crate) stored_bytes: u64,
-    pub(crate) peak_stored_bytes: u64,
-}
+/// While a clone of this lives, the file is not deleted.
+pub(crate) type Pinned = Arc<ArchiveFile>;
 
-impl Meta {
-    pub(crate) fn empty(hash_seed: HashSeed, ring: Ring, time: Timestamp) -> Self {
-        Self {
-            hash_seed,
-            checkpoint: 0,
-            ring,
-            cut: Position::default(),
-            time,
-            next_block: 0,
-            records: 0,
-            directory_digest: 0,
-            rows_digest: 0,
-            stored_bytes: 0,
-            peak_stored_bytes: 0,
-        }
-    }
-}
-
-/// An error inside the archive.
-pub(crate) enum Fault {
-    /// One of our own checks failed. redb can go on.
-    Check(String),
-    Redb(redb::Error),
-    Other(Error),
-}
-
-macro_rules! from_redb {
-    ($($error:ident),*) => {$(
-        impl From<redb::$error> for Fault {
-            fn from(error: redb::$error) -> Self {
-                Self::Redb(error.into())
-            }
-        }
-    )*};
-}
-from_redb!(StorageError, TableError, TransactionError, CommitError, DatabaseError);
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self::Other(error)
-    }
+pub(crate) struct ArchiveFile {
+    pub(crate) number: FileNumber,
+    /// How much of it is synced.
+    length: AtomicU64,
+    handle: Mutex<Option<Arc<NamedFile>>>,
 }
 
 pub(crate) struct Archive {
-    /// `None` only while it is dropped.
-    database: Option<Database>,
-    storage: Arc<Storage>,
+    directory: Arc<dyn Directory>,
+    reserve: Arc<Reserve>,
+    files: RwLock<BTreeMap<FileSlot, Pinned>>,
+    /// The files that have a handle, in the order of their opening.
+    open: Mutex<VecDeque<Weak<ArchiveFile>>>,
+    /// Files that the catalog no longer names, and that a reader may still have pinned.
+    retired: Mutex<Vec<Pinned>>,
 }
 
 impl Archive {
-    pub(crate) fn open(storage: Storage, cache_bytes: usize, check_pages: bool) -> Result<Self> {
-        let mut archive = Self { database: None, storage: Arc::new(storage) };
-        let database = archive.guard(|| {
-            let mut builder = Database::builder();
-            builder.set_cache_size(cache_bytes).set_check_integrity_on_open(check_pages);
-            Ok(builder.create_with_backend(storage::Backend(archive.storage.clone()))?)
-        })?;
-        archive.database = Some(database);
-        Ok(archive)
+    pub(crate) fn new(directory: Arc<dyn Directory>, reserve: Arc<Reserve>) -> Self {
+        Self {
+            directory,
+            reserve,
+            files: RwLock::default(),
+            open: Mutex::default(),
+            retired: Mutex::default(),
+        }
     }
 
-    pub(crate) fn path(&self) -> &Path {
-        self.storage.path()
+    /// Makes a file known, with its committed length.
+    pub(crate) fn add(&self, number: FileNumber, length: u64) -> Pinned {
+        let file =
+            Arc::new(ArchiveFile { number, length: length.into(), handle: Mutex::default() });
+        self.files.write().insert(FileSlot::of(number), file.clone());
+        file
     }
 
-    pub(crate) fn storage(&self) -> &Storage {
-        &self.storage
+    /// Checks that a file has its committed length, and cuts off what a crash left after it.
+    pub(crate) fn trim(&self, file: &Pinned) -> Result<()> {
+        let (handle, length) = (self.handle(file)?, file.length.load(SeqCst));
+        match handle.size()? {
+            size if size < length => Err(damaged(handle.path(), "it was truncated")),
+            size if size > length => handle.resize(length),
+            _ => Ok(()),
+        }
     }
 
-    fn database(&self) -> &Database {
-        self.database.as_ref().expect("set from open until drop")
+    pub(crate) fn pin(&self, slot: FileSlot) -> Option<Pinned> {
+        self.files.read().get(&slot).cloned()
     }
 
-    /// Runs a call into redb. After a fault of redb's own, the archive takes no more calls.
-    fn guard<T>(&self, call: impl FnOnce() -> Result<T, Fault>) -> Result<T> {
-        self.storage.check()?;
-        let error = match catch_unwind(AssertUnwindSafe(call)) {
-            Ok(Ok(value)) => return Ok(value),
-            Ok(Err(Fault::Check(what))) => return Err(damaged(self.path(), what)),
-            Ok(Err(Fault::Other(error))) => return Err(error),
-            Ok(Err(Fault::Redb(error))) => damaged(self.path(), error),
-            Err(panic) => damaged(
-                self.path(),
-                format!("redb panicked: {}", onceward_core::callback::panic_message(&*panic)),
-            ),
-        };
-        // If the cause was a failed I/O call, the storage has latched it, and returns that.
-        Err(self.storage.fail(error))
+    pub(crate) fn pin_all(&self) -> BTreeMap<FileNumber, Pinned> {
+        self.files.read().values().map(|file| (file.number, file.clone())).collect()
     }
 
-    pub(crate) fn snapshot(&self) -> Result<Snapshot<'_>> {
-        self.guard(|| Ok(Snapshot::new(self, self.database().begin_read()?)))
+    fn handle(&self, file: &Pinned) -> Result<Arc<NamedFile>> {
+        if let Some(handle) = &*file.handle.lock() {
+            return Ok(handle.clone());
+        }
+        let handle =
+            Arc::new(self.with_descriptor(|| {
+                NamedFile::open_existing(&*self.directory, &file.number.name())
+            })?);
+        let mut open = self.open.lock();
+        if file.handle.lock().replace(handle.clone()).is_none() {
+            open.push_back(Arc::downgrade(file));
+        }
+        if open.len() > OPEN_FILES_MAX {
+            drop(open.pop_front().and_then(|oldest| oldest.upgrade()?.handle.lock().take()));
+        }
+        Ok(handle)
     }
 
-    /// The only way to write. `meta` is stored with the changes, as the next checkpoint.
-    pub(crate) fn commit<T>(
+    /// Repeats a call while the process is out of descriptors, and gives up the archive's own. A
+    /// flood of connections then delays a checkpoint, where it would otherwise stop the store.
+    fn with_descriptor<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            match call() {
+                Err(error)
+                    if lacks_descriptors(&error) && began.elapsed() < DESCRIPTOR_WAIT_MAX => {}
+                result => return result,
+            }
+            let open = std::mem::take(&mut *self.open.lock());
+            if open.iter().filter_map(|file| file.upgrade()?.handle.lock().take()).count() == 0 {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+
+    /// Reads one record. For an async caller it gives `None` where it would have to wait for the disk.
+    pub(crate) fn read(
         &self,
-        meta: &mut Meta,
-        changes: impl FnOnce(&mut Update<'_>) -> Result<T, Fault>,
-    ) -> Result<T> {
-        self.guard(|| {
-            let mut transaction = Contained::new(self.database().begin_write()?);
-            // One commit without this would cost a walk of the whole file after a crash.
-            transaction.set_quick_repair(true);
-            let mut update = Update::new(&transaction, meta)?;
-            let value = page::with_own_rows(|| changes(&mut update))?;
-            update.finish()?;
-            transaction.into_inner().commit()?;
-            Ok(value)
-        })
+        file: &Pinned,
+        place: Place,
+        caller: Caller,
+    ) -> Result<Option<Record>> {
+        let location = place.location(file.number);
+        let offset = u64::from(location.offset);
+        let left = file.length.load(SeqCst).saturating_sub(offset);
+        let mut bytes = vec![0; place.frame_bytes_bound().min(left) as usize];
+        if caller == Caller::Blocking {
+            self.handle(file)?.read_at(&mut bytes, offset)?;
+        } else {
+            let handle = file.handle.lock().clone();
+            if !handle.is_some_and(|handle| handle.read_cached_at(&mut bytes, offset)) {
+                return Ok(None);
+            }
+        }
+        self.decode(location, &bytes).map(Some)
     }
 
-    /// Lets no more I/O through. Every commit is complete in itself, so redb's own closing, which
-    /// would write to a file that may be damaged or full, is not needed.
-    pub(crate) fn close(&self) {
-        self.storage.fail(closed());
+    /// Reads entries of one directory row, neighbours in one call. Shows `visit` each one's record
+    /// and frame, or why it is unreadable.
+    pub(crate) fn read_each(
+        &self,
+        file: &Pinned,
+        entries: &[DirectoryEntry],
+        visit: &mut dyn FnMut(&DirectoryEntry, Result<(Record, &[u8])>) -> Result<()>,
+    ) -> Result<()> {
+        for run in entries.chunk_by(|one, next| one.end() == u64::from(next.location.offset)) {
+            let start = u64::from(run[0].location.offset);
+            match self
+                .handle(file)
+                .and_then(|handle| handle.read(start, run[run.len() - 1].end() - start))
+            {
+                Ok(bytes) => {
+                    let mut rest = bytes.as_slice();
+                    for entry in run {
+                        let frame;
+                        (frame, rest) = rest.split_at(entry.frame_bytes as usize);
+                        visit(
+                            entry,
+                            self.decode(entry.location, frame).map(|record| (record, frame)),
+                        )?;
+                    }
+                }
+                Err(error) if run.len() == 1 => visit(&run[0], Err(error))?,
+                // One bad sector must not cost the whole run.
+                Err(_) => run.chunks(1).try_for_each(|one| self.read_each(file, one, visit))?,
+            }
+        }
+        Ok(())
     }
-}
 
-impl Drop for Archive {
-    fn drop(&mut self) {
-        self.close();
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(self.database.take())));
+    fn decode(&self, location: Location, bytes: &[u8]) -> Result<Record> {
+        codec::decode(
+            frame::decode(location, bytes)
+                .ok_or_else(|| self.damaged(location, "fails its checksum"))?,
+        )
+    }
+
+    pub(crate) fn damaged(&self, location: Location, what: &str) -> Error {
+        let path = self.directory.path().join(location.file.name());
+        damaged(&path, format!("the record at offset {} {what}", location.offset))
+    }
+
+    /// Call it once the catalog has committed that it no longer names the file.
+    pub(crate) fn retire(&self, number: FileNumber) {
+        let file = self.files.write().remove(&FileSlot::of(number));
+        self.retired.lock().extend(file);
+    }
+
+    /// Deletes the retired files that nobody has pinned.
+    pub(crate) fn delete_retired(&self) -> Result<()> {
+        let unpinned: Vec<_> =
+            self.retired.lock().extract_if(.., |file| Arc::strong_count(file) == 1).collect();
+        for file in unpinned {
+            in_directory(
+                &*self.directory,
+                "remove a file from",
+                self.directory.remove(&file.number.name()),
+            )?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn disk_bytes(&self) -> u64 {
+        let (files, retired) = (self.files.read(), self.retired.lock());
+        files.values().chain(retired.iter()).map(|file| file.length.load(SeqCst)).sum()
     }
 }

@@ -10,29 +10,49 @@ use super::{Directory, File, Lock};
 
 const PAGE_BYTES: usize = 4096;
 
+type CreateScratch = fn() -> io::Result<std::fs::File>;
+
 /// Files in memory, optionally on top of a directory that is only ever read.
 ///
 /// Without one it is the in-memory store. With one, recovery can run and leave no trace.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct MemoryDirectory {
-    base: Option<Box<dyn Directory>>,
-    files: Mutex<BTreeMap<String, Arc<MemoryFile>>>,
+    base: Option<Arc<dyn Directory>>,
+    scratch: Option<CreateScratch>,
+    /// What was opened or changed. `None` hides a file of the base.
+    files: Arc<Mutex<BTreeMap<String, Option<Arc<dyn File>>>>>,
 }
 
 impl MemoryDirectory {
     /// Shows the files of `base`, and keeps all changes to itself.
     pub fn over(base: impl Directory) -> Self {
-        Self { base: Some(Box::new(base)), files: Mutex::default() }
+        Self::over_shared(base.share())
     }
 
-    fn base_names(&self) -> io::Result<Vec<String>> {
-        self.base.as_ref().map_or(Ok(Vec::new()), |base| base.list())
+    pub(crate) fn over_shared(base: Arc<dyn Directory>) -> Self {
+        Self { base: Some(base), ..Self::default() }
+    }
+
+    /// Keeps each new file in a temporary one, for when they may be too large for memory.
+    pub fn with_scratch(self, create: CreateScratch) -> Self {
+        Self { scratch: Some(create), ..self }
+    }
+
+    fn open_in_base(&self, name: &str) -> io::Result<Option<Arc<dyn File>>> {
+        match self.base.as_ref().map(|base| base.open_existing(name)).transpose() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            opened => opened,
+        }
     }
 }
 
 impl Directory for MemoryDirectory {
     fn path(&self) -> &Path {
         self.base.as_ref().map_or(Path::new("(memory)"), |base| base.path())
+    }
+
+    fn share(&self) -> Arc<dyn Directory> {
+        Arc::new(self.clone())
     }
 
     fn create(&self) -> io::Result<()> {
@@ -48,31 +68,47 @@ impl Directory for MemoryDirectory {
     }
 
     fn list(&self) -> io::Result<Vec<String>> {
-        Ok(self.base_names()?.into_iter().chain(self.files.lock().keys().cloned()).collect())
+        let mut names = self.base.as_ref().map_or(Ok(Vec::new()), |base| base.list())?;
+        let files = self.files.lock();
+        names.retain(|name| !files.contains_key(name));
+        names.extend(files.iter().filter(|(_, file)| file.is_some()).map(|(name, _)| name.clone()));
+        Ok(names)
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
         let mut files = self.files.lock();
-        if let Some(file) = files.get(name) {
-            return Ok(file.clone());
-        }
-        let base = match &self.base {
-            Some(base) if self.base_names()?.iter().any(|known| known == name) => {
-                Some(base.open(name)?)
-            }
-            _ => None,
+        let in_base = match files.get(name) {
+            Some(Some(file)) => return Ok(file.clone()),
+            Some(None) => None,
+            None => self.open_in_base(name)?,
         };
-        let size = base.as_ref().map_or(Ok(0), |base| base.size())?;
-        let contents = RwLock::new(Contents { size, base_size: size, pages: BTreeMap::new() });
-        let file = Arc::new(MemoryFile { base, contents });
-        files.insert(name.to_owned(), file.clone());
+        let file = match (in_base, &self.scratch) {
+            (None, Some(create_scratch)) => super::os::file(create_scratch()?),
+            (in_base, _) => {
+                let size = in_base.as_ref().map_or(Ok(0), |file| file.size())?;
+                let base = in_base.and(self.base.clone()).map(|base| (base, name.to_owned()));
+                let contents =
+                    RwLock::new(Contents { size, base_size: size, pages: BTreeMap::new() });
+                Arc::new(MemoryFile { base, contents })
+            }
+        };
+        files.insert(name.to_owned(), Some(file.clone()));
         Ok(file)
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        let file = self.open_existing(from)?;
+        self.files.lock().extend([(from.to_owned(), None), (to.to_owned(), Some(file))]);
+        Ok(())
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
         let mut files = self.files.lock();
-        let file = files.remove(from).ok_or(io::ErrorKind::NotFound)?;
-        files.insert(to.to_owned(), file);
+        drop(if self.base.is_some() {
+            files.insert(name.to_owned(), None)
+        } else {
+            files.remove(name)
+        });
         Ok(())
     }
 
@@ -82,7 +118,8 @@ impl Directory for MemoryDirectory {
 }
 
 struct MemoryFile {
-    base: Option<Arc<dyn File>>,
+    /// It is opened for each read, so that a store of many files takes few descriptors.
+    base: Option<(Arc<dyn Directory>, String)>,
     contents: RwLock<Contents>,
 }
 
@@ -110,7 +147,10 @@ impl MemoryFile {
     fn read_base(&self, base_size: u64, out: &mut [u8], offset: u64) -> io::Result<()> {
         let shown = base_size.saturating_sub(offset).min(out.len() as u64) as usize;
         out[shown..].fill(0);
-        self.base.as_ref().map_or(Ok(()), |base| base.read_at(&mut out[..shown], offset))
+        let base = self.base.as_ref().filter(|_| shown > 0);
+        base.map_or(Ok(()), |(base, name)| {
+            base.open_existing(name)?.read_at(&mut out[..shown], offset)
+        })
     }
 }
 
@@ -121,7 +161,7 @@ impl File for MemoryFile {
 
     fn allocated(&self) -> io::Result<u64> {
         let own = || Ok((self.contents.read().pages.len() * PAGE_BYTES) as u64);
-        self.base.as_ref().map_or_else(own, |base| base.allocated())
+        self.base.as_ref().map_or_else(own, |(base, name)| base.open_existing(name)?.allocated())
     }
 
     fn resize(&self, size: u64) -> io::Result<()> {
@@ -151,6 +191,10 @@ impl File for MemoryFile {
             }
         }
         Ok(())
+    }
+
+    fn read_cached_at(&self, out: &mut [u8], offset: u64) -> bool {
+        self.base.is_none() && self.read_at(out, offset).is_ok()
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 mod memory;
 mod os;
+mod reserve;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -10,8 +11,10 @@ use std::sync::Arc;
 pub use memory::MemoryDirectory;
 use onceward_core::Result;
 pub use os::OsDirectory;
+pub(crate) use os::lacks_descriptors;
+pub(crate) use reserve::Reserve;
 
-use crate::fault::io_error;
+use crate::base::fault::{damaged, io_error};
 
 /// The unit that a disk may lose or garble at a power cut.
 pub const SECTOR_BYTES: u64 = 4096;
@@ -23,6 +26,8 @@ pub type Lock = Box<dyn Send + Sync>;
 pub trait Directory: Send + Sync + 'static {
     /// The path to show in errors.
     fn path(&self) -> &Path;
+    /// Another handle to it, which an open store keeps.
+    fn share(&self) -> Arc<dyn Directory>;
     /// Creates it, for its owner alone, unless it exists.
     fn create(&self) -> io::Result<()>;
     /// Takes its lock, or fails with `WouldBlock`.
@@ -35,10 +40,33 @@ pub trait Directory: Send + Sync + 'static {
     fn list(&self) -> io::Result<Vec<String>>;
     /// Opens a file, which it creates if there is none.
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>>;
-    /// Renames a file.
+    /// Opens a file, or fails with `NotFound`.
+    fn open_existing(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        let exists = self.list()?.iter().any(|known| known == name);
+        if exists { self.open(name) } else { Err(io::ErrorKind::NotFound.into()) }
+    }
+    /// Renames a file, and replaces any that has the new name.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
-    /// Makes the directory and its names durable.
+    /// Removes a file. Handles to it stay valid.
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes its names durable.
     fn sync(&self) -> io::Result<()>;
+    /// Makes the path to it durable, which may be as new as the store.
+    fn sync_ancestors(&self) -> io::Result<()> {
+        Ok(())
+    }
+    /// The free space of its disk, if the system tells.
+    fn free_bytes(&self) -> Option<u64> {
+        None
+    }
+}
+
+pub(crate) fn in_directory<T>(
+    directory: &dyn Directory,
+    action: &str,
+    result: io::Result<T>,
+) -> Result<T> {
+    result.map_err(|error| io_error(action, directory.path(), error))
 }
 
 /// An open file.
@@ -55,6 +83,10 @@ pub trait File: Send + Sync + 'static {
     }
     /// Fills `out`, or fails with `UnexpectedEof`.
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<()>;
+    /// Fills `out` if that needs no wait for the disk, and says whether it did.
+    fn read_cached_at(&self, _out: &mut [u8], _offset: u64) -> bool {
+        false
+    }
     /// Writes all of `bytes`.
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
     /// Makes its contents and length durable.
@@ -65,7 +97,6 @@ pub trait File: Send + Sync + 'static {
 }
 
 /// A file whose errors name it.
-#[derive(Clone)]
 pub(crate) struct NamedFile {
     file: Arc<dyn File>,
     path: PathBuf,
@@ -76,6 +107,17 @@ impl NamedFile {
         let path = directory.path().join(name);
         let file = directory.open(name).map_err(|error| io_error("open", &path, error))?;
         Ok(Self { file, path })
+    }
+
+    pub(crate) fn open_existing(directory: &dyn Directory, name: &str) -> Result<Self> {
+        let path = directory.path().join(name);
+        match directory.open_existing(name) {
+            Ok(file) => Ok(Self { file, path }),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(damaged(&path, "the file is missing"))
+            }
+            Err(error) => Err(io_error("open", &path, error)),
+        }
     }
 
     fn named<T>(&self, action: &str, result: io::Result<T>) -> Result<T> {
@@ -104,6 +146,26 @@ impl NamedFile {
 
     pub(crate) fn read_at(&self, out: &mut [u8], offset: u64) -> Result<()> {
         self.named("read", self.file.read_at(out, offset))
+    }
+
+    pub(crate) fn read(&self, offset: u64, length: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length as usize];
+        self.read_at(&mut bytes, offset).map(|()| bytes)
+    }
+
+    /// Reads with zeros for each sector that is missing or unreadable.
+    pub(crate) fn read_what_is_left(&self, offset: u64, length: u64) -> Vec<u8> {
+        self.read(offset, length).unwrap_or_else(|_| {
+            let starts = (offset..offset + length).step_by(SECTOR_BYTES as usize);
+            let read = |start| {
+                self.read(start, SECTOR_BYTES).unwrap_or_else(|_| vec![0; SECTOR_BYTES as usize])
+            };
+            starts.flat_map(read).take(length as usize).collect()
+        })
+    }
+
+    pub(crate) fn read_cached_at(&self, out: &mut [u8], offset: u64) -> bool {
+        self.file.read_cached_at(out, offset)
     }
 
     pub(crate) fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {

@@ -1,27 +1,84 @@
-use std::fs::{self, DirBuilder, OpenOptions};
+use std::collections::BTreeMap;
+use std::fs::{self, DirBuilder};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use rustix::io::Errno;
+
 use super::{Directory, File, Lock};
+use crate::base::telemetry;
 
 /// A directory of the operating system.
+#[derive(Clone)]
 pub struct OsDirectory {
     path: PathBuf,
-    writable: bool,
+    access: OFlags,
+    /// An open store keeps creating files. With this they go into its own directory even if that
+    /// was renamed, or the working directory changed.
+    held: Option<Arc<Held>>,
+}
+
+struct Held {
+    directory: fs::File,
+    /// The files that were created after the directory was removed, as tests do with a temporary one.
+    unlinked: Mutex<BTreeMap<String, Arc<dyn File>>>,
 }
 
 impl OsDirectory {
     /// The directory at `path`, which need not exist yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), writable: true }
+        Self { path: path.into(), access: OFlags::RDWR, held: None }
     }
 
     /// The same, with files opened for reading only.
     pub fn read_only(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), writable: false }
+        Self { access: OFlags::RDONLY, ..Self::new(path) }
     }
+
+    fn locate(&self, name: &str) -> (BorrowedFd<'_>, PathBuf) {
+        self.held.as_ref().map_or_else(
+            || (CWD, self.path.join(name)),
+            |held| (held.directory.as_fd(), name.into()),
+        )
+    }
+
+    fn create_file(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        let create = |(directory, path): (BorrowedFd<'_>, PathBuf)| {
+            let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            rustix::fs::openat(directory, path, flags, Mode::RUSR | Mode::WUSR).map(fs::File::from)
+        };
+        match (create(self.locate(name)), &self.held) {
+            (Err(Errno::NOENT), Some(held)) => {
+                telemetry::directory_removed(&self.path);
+                let path = std::env::temp_dir().join(format!("onceward-{name}"));
+                let unlinked = file(create((CWD, path.clone()))?);
+                held.unlinked.lock().insert(name.into(), unlinked.clone());
+                fs::remove_file(path).and(Ok(unlinked))
+            }
+            (created, _) => {
+                let created = created?;
+                // The tool may run as root, and the service must still be able to open what it creates.
+                if let Ok(journal) = fs::metadata(self.path.join("journal"))
+                    && (created.metadata()?.uid(), journal.uid() == 0) == (0, false)
+                {
+                    std::os::unix::fs::fchown(&created, Some(journal.uid()), Some(journal.gid()))?;
+                }
+                Ok(file(created))
+            }
+        }
+    }
+}
+
+/// Whether the process or the system has run out of file descriptors.
+pub(crate) fn lacks_descriptors(error: &dyn std::error::Error) -> bool {
+    let cause =
+        error.source().and_then(|source| source.downcast_ref()).and_then(Errno::from_io_error);
+    matches!(cause, Some(Errno::MFILE | Errno::NFILE))
 }
 
 struct Flock(fs::File);
@@ -38,6 +95,16 @@ impl Directory for OsDirectory {
         &self.path
     }
 
+    fn share(&self) -> Arc<dyn Directory> {
+        let hold = || {
+            Some(Arc::new(Held {
+                directory: fs::File::open(&self.path).ok()?,
+                unlinked: Mutex::default(),
+            }))
+        };
+        Arc::new(Self { held: self.held.clone().or_else(hold), ..self.clone() })
+    }
+
     fn create(&self) -> io::Result<()> {
         if let Some(parent) = self.path.parent() {
             fs::create_dir_all(parent)?;
@@ -49,7 +116,7 @@ impl Directory for OsDirectory {
     fn try_lock(&self) -> io::Result<Lock> {
         let directory = fs::File::open(&self.path)?;
         directory.try_lock()?;
-        // A compaction swaps the directory for another, and the old one's lock protects nothing.
+        // Format 1's `compact` swaps the directory for another, and the old one's lock protects nothing.
         if directory.metadata()?.ino() != fs::metadata(&self.path)?.ino() {
             return Err(io::ErrorKind::WouldBlock.into());
         }
@@ -76,9 +143,40 @@ impl Directory for OsDirectory {
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
-        let mut options = OpenOptions::new();
-        options.read(true).write(self.writable).create(self.writable).mode(0o600);
-        Ok(Arc::new(OsFile(options.open(self.path.join(name))?)))
+        match self.open_existing(name) {
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound && self.access == OFlags::RDWR =>
+            {
+                self.create_file(name)
+            }
+            opened => opened,
+        }
+    }
+
+    fn open_existing(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        if let Some(unlinked) =
+            self.held.as_ref().and_then(|held| held.unlinked.lock().get(name).cloned())
+        {
+            return Ok(unlinked);
+        }
+        let (directory, path) = self.locate(name);
+        Ok(file(
+            rustix::fs::openat(directory, path, self.access | OFlags::CLOEXEC, Mode::empty())?
+                .into(),
+        ))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.held.as_ref().inspect(|held| drop(held.unlinked.lock().remove(name)));
+        let (directory, path) = self.locate(name);
+        match rustix::fs::unlinkat(directory, path, AtFlags::empty()) {
+            Err(Errno::NOENT) => Ok(()),
+            removed => Ok(removed?),
+        }
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        rustix::fs::statvfs(&self.path).ok().map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
@@ -86,11 +184,15 @@ impl Directory for OsDirectory {
     }
 
     fn sync(&self) -> io::Result<()> {
-        let directory = fs::File::open(&self.path)?;
-        directory.sync_all()?;
-        // Any ancestor may be as new as the store. One that we cannot read is not ours, and
-        // neither is one on another device.
-        let device = directory.metadata()?.dev();
+        self.held.as_ref().map_or_else(
+            || fs::File::open(&self.path)?.sync_all(),
+            |held| held.directory.sync_all(),
+        )
+    }
+
+    fn sync_ancestors(&self) -> io::Result<()> {
+        // One that we cannot read is not ours, and neither is one on another device.
+        let device = fs::metadata(&self.path)?.dev();
         for ancestor in self.path.canonicalize()?.ancestors().skip(1) {
             match fs::File::open(ancestor) {
                 Ok(ancestor) if ancestor.metadata()?.dev() == device => ancestor.sync_all()?,
@@ -102,6 +204,10 @@ impl Directory for OsDirectory {
 }
 
 struct OsFile(fs::File);
+
+pub(super) fn file(file: fs::File) -> Arc<dyn File> {
+    Arc::new(OsFile(file))
+}
 
 impl File for OsFile {
     fn size(&self) -> io::Result<u64> {
@@ -119,13 +225,19 @@ impl File for OsFile {
     #[cfg(target_os = "linux")]
     fn allocate(&self, offset: u64, length: u64) -> io::Result<()> {
         match rustix::fs::fallocate(&self.0, rustix::fs::FallocateFlags::empty(), offset, length) {
-            Err(rustix::io::Errno::OPNOTSUPP) => self.write_at(&vec![0; length as usize], offset),
+            Err(Errno::OPNOTSUPP) => self.write_at(&vec![0; length as usize], offset),
             result => Ok(result?),
         }
     }
 
     fn read_at(&self, out: &mut [u8], offset: u64) -> io::Result<()> {
         self.0.read_exact_at(out, offset)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn read_cached_at(&self, out: &mut [u8], offset: u64) -> bool {
+        let (length, flags) = (out.len(), rustix::io::ReadWriteFlags::NOWAIT);
+        rustix::io::preadv2(&self.0, &mut [io::IoSliceMut::new(out)], offset, flags) == Ok(length)
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {

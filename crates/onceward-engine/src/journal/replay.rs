@@ -9,41 +9,32 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use onceward_core::{Result, codec};
+use onceward_core::Result;
 
-use super::entry::Entry;
-use super::file::Ring;
-use super::group::{self, HEADER_BYTES, Header, Position};
-use crate::fault::damaged;
+use crate::base::fault::damaged;
+use crate::format::entry::{self, Entry};
+use crate::format::group::{self, GROUP_HEADER_BYTES, GroupHeader, Position, Ring};
+use crate::format::header::HEADERS_BYTES;
 use crate::fs::{NamedFile, SECTOR_BYTES};
-use crate::slots::SLOTS_BYTES;
 
 /// The ring's bytes.
-pub(crate) struct Image<'a> {
+pub(crate) struct RingImage<'a> {
     file: &'a NamedFile,
     ring: Ring,
     bytes: Vec<u8>,
 }
 
-impl<'a> Image<'a> {
+impl<'a> RingImage<'a> {
     pub(crate) fn read(file: &'a NamedFile, ring: Ring) -> Result<Self> {
-        if file.size()?.saturating_sub(SLOTS_BYTES) < ring.capacity {
+        if file.size()?.saturating_sub(HEADERS_BYTES) < ring.capacity {
             return Err(damaged(file.path(), "it was truncated"));
         }
-        let mut bytes = vec![0; ring.capacity as usize];
-        file.read_at(&mut bytes, SLOTS_BYTES)?;
-        Ok(Self { file, ring, bytes })
+        Ok(Self { file, ring, bytes: file.read(HEADERS_BYTES, ring.capacity)? })
     }
 
     /// With zeros for each sector that is missing or unreadable.
     pub(crate) fn read_what_is_left(file: &'a NamedFile, ring: Ring) -> Self {
-        let mut bytes = vec![0; ring.capacity as usize];
-        for (number, sector) in (0..).zip(bytes.chunks_mut(SECTOR_BYTES as usize)) {
-            if file.read_at(sector, SLOTS_BYTES + number * SECTOR_BYTES).is_err() {
-                sector.fill(0);
-            }
-        }
-        Self { file, ring, bytes }
+        Self { file, ring, bytes: file.read_what_is_left(HEADERS_BYTES, ring.capacity) }
     }
 
     /// The entries after `cut`, in order.
@@ -79,7 +70,7 @@ impl<'a> Image<'a> {
     }
 
     /// A group starts on a sector boundary, or right behind another.
-    fn groups_after(&self, cut: Position) -> Vec<Header> {
+    fn groups_after(&self, cut: Position) -> Vec<GroupHeader> {
         let mut found = BTreeMap::new();
         for mut offset in (0..self.ring.capacity).step_by(SECTOR_BYTES as usize).chain([cut.0]) {
             while let Some(header) = self.group_at(offset, cut) {
@@ -92,22 +83,22 @@ impl<'a> Image<'a> {
         found.into_values().collect()
     }
 
-    fn group_at(&self, offset: u64, cut: Position) -> Option<Header> {
+    fn group_at(&self, offset: u64, cut: Position) -> Option<GroupHeader> {
         let offset = offset.checked_rem(self.ring.capacity)?;
-        let header = Header::peek(&self.slice(offset, HEADER_BYTES as u64)?)?;
+        let header = GroupHeader::peek(&self.slice(offset, GROUP_HEADER_BYTES as u64)?)?;
         if header.start < cut || header.start.0 % self.ring.capacity != offset {
             return None;
         }
         group::is_intact(self.ring.salt, &self.bytes_of(&header)?).then_some(header)
     }
 
-    fn entries_of(&self, header: &Header) -> Result<Vec<Entry>> {
+    fn entries_of(&self, header: &GroupHeader) -> Result<Vec<Entry>> {
         let bytes = self.bytes_of(header).unwrap_or_default();
-        entries(bytes.get(HEADER_BYTES..).unwrap_or_default())
+        entry::decode_all(bytes.get(GROUP_HEADER_BYTES..).unwrap_or_default())
             .map_err(|error| damaged(self.file.path(), error))
     }
 
-    fn bytes_of(&self, header: &Header) -> Option<Cow<'_, [u8]>> {
+    fn bytes_of(&self, header: &GroupHeader) -> Option<Cow<'_, [u8]>> {
         self.slice(header.start.0 % self.ring.capacity, header.end.0.checked_sub(header.start.0)?)
     }
 
@@ -119,9 +110,4 @@ impl<'a> Image<'a> {
             None => [back, front.get(..length - back.len())?].concat().into(),
         })
     }
-}
-
-/// Decodes a group's payload.
-pub(crate) fn entries(mut payload: &[u8]) -> Result<Vec<Entry>> {
-    std::iter::from_fn(|| (!payload.is_empty()).then(|| codec::decode_next(&mut payload))).collect()
 }

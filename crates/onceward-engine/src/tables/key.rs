@@ -12,13 +12,13 @@ pub(super) fn table_prefix(tenant: &TenantName, table: &str) -> Result<Vec<u8>> 
     }
 }
 
-pub(super) fn tenant_prefix(key: &[u8]) -> &[u8] {
+pub(crate) fn tenant_prefix(key: &[u8]) -> &[u8] {
     let length = key.first_chunk().map_or(0, |length| 2 + usize::from(u16::from_be_bytes(*length)));
     key.get(..length).unwrap_or_default()
 }
 
 /// What a row with a value of this length counts against its tenant.
-pub(super) fn usage(key: &[u8], value_length: Option<usize>) -> Usage {
+pub(crate) fn usage(key: &[u8], value_length: Option<usize>) -> Usage {
     let bytes = value_length.map_or(0, |length| key.len() - tenant_prefix(key).len() + length);
     Usage { bytes: bytes as u64, ..Usage::default() }
 }

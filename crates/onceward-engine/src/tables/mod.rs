@@ -2,94 +2,48 @@
 //! journal stays the only commit point.
 
 mod key;
-mod overlay;
 mod transaction;
 
-use std::ops::{Bound, ControlFlow};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use onceward_core::{
-    Access, Caller, Ending, Job, Reply, Result, Swapped, TableBackend, TenantName, Transaction,
-    Usage, ready,
-};
-pub(crate) use overlay::Overlay;
-use transaction::Open;
+pub(crate) use key::{tenant_prefix, usage};
+use onceward_core::{Blob, Result, Ticket};
+pub(crate) use transaction::{OpenTransaction, RowWrites};
 
-use crate::archive::Meta;
-use crate::engine::{Core, Engine};
-use crate::fault::damaged;
-use crate::journal::NewEntry;
-use crate::swap::{JournalFull, Pending, RowWrites};
-use crate::workers::Lane;
+use crate::base::sync::RwLock;
+use crate::catalog::Catalog;
+use crate::format::entry::RowWrite;
+use crate::journal::Appended;
 
-impl TableBackend for Engine {
-    fn transact(
-        &self,
-        tenant: &TenantName,
-        access: Access,
-        caller: Caller,
-        body: &mut dyn FnMut(&mut dyn Transaction) -> Ending,
-    ) -> Reply<Option<Swapped>> {
-        let core = &*self.0;
-        if let Err(error) = core.journal.check() {
-            return ready(Err(error));
-        }
-        let turn =
-            &core.table_turns[core.shards.hash(tenant.prefix()).pick(core.table_turns.len())];
-        // Held until the writes are in the overlay, but not for the sync: closures share that.
-        let turn = (access == Access::Write).then(|| turn.lock());
-        let mut open = Open::new(core, tenant);
-        let ending = body(&mut open);
-        let read_ticket = open.read_ticket();
-        let pending = open.into_writes().and_then(|rows| match ending {
-            Ending::Discard => Ok(Pending::read((None, read_ticket))),
-            Ending::Commit => core.commit_rows(tenant, &rows),
-            Ending::CommitWith(swap) => Ok(core
-                .swap_waiting(core.shards.hash(swap.write.id().as_bytes()), *swap, &rows)?
-                .map(Some)),
-        });
-        drop(turn);
-        self.answer(
-            pending.map(|pending| Pending { ticket: pending.ticket.max(read_ticket), ..pending }),
-            caller,
-        )
-    }
-
-    fn offload(&self, tenant: &TenantName, access: Access, job: Job) {
-        let hash = self.0.shards.hash(tenant.prefix());
-        let lane = if access == Access::Write { Lane::Tables(hash) } else { Lane::Key(hash) };
-        // A job that cannot start is dropped, which its caller sees as an error.
-        let _ = self.0.lanes.send(lane, job);
-    }
+pub(crate) struct Tables {
+    catalog: Arc<Catalog>,
+    /// Writes that are in the journal but not yet in the catalog. `None` is a removal.
+    recent: RwLock<BTreeMap<Blob, (Option<Blob>, Ticket)>>,
+    transaction_bytes_max: usize,
 }
 
-impl Core {
-    fn commit_rows(
-        &self,
-        tenant: &TenantName,
-        rows: &RowWrites,
-    ) -> Result<Pending<Option<Swapped>>> {
-        let entry = NewEntry { at: self.now(), kind: None, subject: &[], rows: &rows.writes };
-        loop {
-            if let Some(ticket) = self.append(&entry)? {
-                self.ledger.lock().replace(tenant.prefix(), rows.old, rows.new);
-                return Ok(Pending { answer: None, ticket, wrote: true });
-            }
-            self.make_room(JournalFull(entry.bytes_bound()))?;
-        }
+impl Tables {
+    pub(crate) fn new(catalog: Arc<Catalog>, transaction_bytes_max: usize) -> Self {
+        Self { catalog, recent: RwLock::default(), transaction_bytes_max }
     }
 
-    /// Reads every row once, to count it against its tenant and to prove that none is missing.
-    pub(crate) fn load_rows(&self, meta: &Meta) -> Result<()> {
-        let mut ledger = self.ledger.lock();
-        let digest =
-            self.archive.snapshot()?.rows((Bound::Unbounded, Bound::Unbounded), |key, value| {
-                let tenant = key::tenant_prefix(key);
-                ledger.replace(tenant, Usage::default(), key::usage(key, Some(value.len())));
-                Ok(ControlFlow::Continue(()))
-            })?;
-        if digest != meta.rows_digest {
-            return Err(damaged(self.archive.path(), "rows of the callers' tables are missing"));
+    /// Runs `append`, which puts `rows` in the journal, and shows them to readers in the same step.
+    pub(crate) fn publish(
+        &self,
+        rows: &[RowWrite],
+        append: impl FnOnce() -> Result<Option<Appended>>,
+    ) -> Result<Option<Appended>> {
+        let recent = (!rows.is_empty()).then(|| self.recent.write());
+        let appended = append()?;
+        if let (Some(mut recent), Some(Appended { ticket, .. })) = (recent, appended) {
+            recent.extend(rows.iter().map(|row| (row.key.clone(), (row.value.clone(), ticket))));
         }
-        Ok(())
+        Ok(appended)
+    }
+
+    /// Drops the recent writes that a checkpoint has committed to the catalog.
+    pub(crate) fn forget_through(&self, checkpointed: Ticket) {
+        self.recent.write().retain(|_, (_, ticket)| *ticket > checkpointed);
     }
 }

@@ -1,21 +1,28 @@
-//! A transaction reads through three layers: its own writes, the overlay, the archive.
+//! A transaction reads through three layers: its own writes, the recent ones, and the catalog.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::ops::{Bound, ControlFlow};
 
 use onceward_core::{
-    Blob, Error, ErrorKind, KeyBounds, Result, Row, TenantName, Ticket, Transaction,
+    Blob, Error, ErrorKind, KeyBounds, Result, Row, TenantName, Ticket, Transaction, Usage,
 };
 
-use super::key;
-use crate::engine::Core;
-use crate::journal::RowWrite;
-use crate::swap::RowWrites;
+use super::{Tables, key};
+use crate::catalog::Table;
+use crate::format::entry::RowWrite;
 
 const KEY_BYTES_MAX: usize = 1024;
 /// Bounds the memory of one `clear_some`.
 const CLEAR_ROWS: usize = 64;
+
+/// Writes to a tenant's tables, with the bytes that they replace and add.
+#[derive(Default)]
+pub(crate) struct RowWrites {
+    pub(crate) writes: Vec<RowWrite>,
+    pub(crate) old: Usage,
+    pub(crate) new: Usage,
+}
 
 struct Written {
     value: Option<Blob>,
@@ -23,8 +30,8 @@ struct Written {
     replaces: Option<usize>,
 }
 
-pub(super) struct Open<'a> {
-    core: &'a Core,
+pub(crate) struct OpenTransaction<'a> {
+    tables: &'a Tables,
     tenant: &'a TenantName,
     written: BTreeMap<Blob, Written>,
     written_bytes: usize,
@@ -34,10 +41,10 @@ pub(super) struct Open<'a> {
     failure: OnceCell<Error>,
 }
 
-impl<'a> Open<'a> {
-    pub(super) fn new(core: &'a Core, tenant: &'a TenantName) -> Self {
+impl<'a> OpenTransaction<'a> {
+    pub(crate) fn new(tables: &'a Tables, tenant: &'a TenantName) -> Self {
         Self {
-            core,
+            tables,
             tenant,
             written: BTreeMap::new(),
             written_bytes: 0,
@@ -46,11 +53,8 @@ impl<'a> Open<'a> {
         }
     }
 
-    pub(super) fn read_ticket(&self) -> Ticket {
-        self.read_ticket.get()
-    }
-
-    pub(super) fn into_writes(self) -> Result<RowWrites> {
+    /// Its writes, and the newest write that it has seen.
+    pub(crate) fn finish(self) -> Result<(RowWrites, Ticket)> {
         if let Some(failure) = self.failure.into_inner() {
             return Err(failure);
         }
@@ -60,11 +64,11 @@ impl<'a> Open<'a> {
             rows.new += key::usage(&key, value.as_ref().map(|value| value.len()));
             rows.writes.push(RowWrite { key, value });
         }
-        Ok(rows)
+        Ok((rows, self.read_ticket.get()))
     }
 
     fn noted<T>(&self, result: Result<T>) -> Result<T> {
-        result.map_err(|error| self.failure.get_or_init(|| self.core.archive_failed(error)).clone())
+        result.map_err(|error| self.failure.get_or_init(|| error).clone())
     }
 
     fn saw(&self, ticket: Ticket) {
@@ -81,12 +85,12 @@ impl<'a> Open<'a> {
     }
 
     fn committed(&self, key: &[u8]) -> Result<Option<Vec<u8>>> {
-        if let Some((value, ticket)) = self.core.overlay.read().0.get(key) {
+        if let Some((value, ticket)) = self.tables.recent.read().get(key) {
             self.saw(*ticket);
             return Ok(value.as_deref().map(<[u8]>::to_vec));
         }
-        // Rows leave the overlay only after their commit, so a snapshot taken now has them.
-        self.core.archive.snapshot()?.row(key)
+        // Rows stop being recent only after their commit, so a snapshot taken now has them.
+        self.tables.catalog.snapshot()?.get(Table::Rows, key)
     }
 
     fn write(&mut self, key: Blob, value: Option<Blob>) -> Result<()> {
@@ -100,7 +104,7 @@ impl<'a> Open<'a> {
         };
         let write = RowWrite { key, value };
         self.written_bytes += write.bytes_bound();
-        let limit = self.core.config.transaction_bytes_max;
+        let limit = self.tables.transaction_bytes_max;
         if self.written_bytes > limit {
             return Err(Error::new(
                 ErrorKind::TooLarge,
@@ -122,9 +126,9 @@ impl<'a> Open<'a> {
             .range::<[u8], _>(bounds)
             .map(|(key, written)| (key.clone(), written.value.clone()))
             .collect();
-        let overlay = self.core.overlay.read();
+        let recent = self.tables.recent.read();
         let mut wanted = limit;
-        for (key, (value, ticket)) in overlay.0.range::<[u8], _>(bounds) {
+        for (key, (value, ticket)) in recent.range::<[u8], _>(bounds) {
             self.saw(*ticket);
             wanted -=
                 usize::from(newer.entry(key.clone()).or_insert_with(|| value.clone()).is_some());
@@ -132,12 +136,12 @@ impl<'a> Open<'a> {
                 break;
             }
         }
-        // Under the overlay's lock, so that both show the same moment.
-        let snapshot = self.core.archive.snapshot()?;
-        drop(overlay);
+        // Under that lock, so that both show the same moment.
+        let snapshot = self.tables.catalog.snapshot()?;
+        drop(recent);
 
         let mut rows: Vec<Row> = Vec::new();
-        snapshot.rows(bounds, |key, value| {
+        snapshot.range(Table::Rows, bounds, |key, value| {
             if !newer.contains_key(key) {
                 rows.push((key.to_vec(), value.to_vec()));
             }
@@ -155,7 +159,7 @@ impl<'a> Open<'a> {
     }
 }
 
-impl Transaction for Open<'_> {
+impl Transaction for OpenTransaction<'_> {
     fn get(&self, table: &str, key: &[u8]) -> Result<Option<Vec<u8>>> {
         self.noted(self.stored_key(table, key).and_then(|key| match self.written.get(&key) {
             Some(written) => Ok(written.value.as_deref().map(<[u8]>::to_vec)),

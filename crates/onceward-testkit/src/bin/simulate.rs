@@ -5,7 +5,7 @@ use std::time::Instant;
 use clap::Parser;
 use onceward_testkit::disk::Fault;
 use onceward_testkit::sim::{Faults, Report, run_seed};
-use onceward_testkit::{damage, stack};
+use onceward_testkit::{actions, damage, stack};
 
 #[derive(Parser)]
 #[command(about = "Runs onceward on a simulated disk, and checks it against a model")]
@@ -37,12 +37,21 @@ struct Args {
     /// Run a whole service, through the HTTP layer or `run`, on this many seeds
     #[arg(long, group = "mode")]
     services: Option<u64>,
+    /// Cut a migration and each operator's action off at every I/O operation
+    #[arg(long, group = "mode")]
+    actions: bool,
 }
 
 fn main() {
     let (args, began) = (Args::parse(), Instant::now());
     if let Some(flips) = args.bit_flips {
         println!("{:?} in {:.1?}", damage::flip_bits(args.seed, flips), began.elapsed());
+        return;
+    }
+    if args.actions {
+        for (name, run) in actions::ALL {
+            println!("{name}: {} runs, no guarantee broken", run());
+        }
         return;
     }
     if let Some(seeds) = args.services {

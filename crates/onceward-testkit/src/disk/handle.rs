@@ -26,13 +26,22 @@ impl SimDisk {
         let asked = hook.and_then(|hook| hook(operation, name));
         let mut state = self.0.lock();
         let fails = state.begin(life, operation, detail, asked)?;
+        let reads_a_record = name.starts_with("results-")
+            && matches!(operation, Operation::Read | Operation::Directory);
+        state.halted |= fails && reads_a_record && state.halts_on_failed_lookup;
         Ok((state, fails))
     }
 
+    fn handle(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        let state = self.0.lock();
+        let inode = *state.names.get(name).ok_or(io::ErrorKind::NotFound)?;
+        Ok(Arc::new(SimFile { disk: self.clone(), name: name.into(), inode, life: state.life }))
+    }
+
     /// A directory operation that fails may have taken effect all the same.
-    fn in_directory(&self, effect: impl FnOnce(&mut State)) -> io::Result<()> {
-        let life = self.0.lock().life;
-        let (mut state, fails) = self.begin(life, Operation::Directory, "", 0)?;
+    fn in_directory(&self, name: &str, effect: impl FnOnce(&mut State)) -> io::Result<()> {
+        let life = self.1.unwrap_or_else(|| self.0.lock().life);
+        let (mut state, fails) = self.begin(life, Operation::Directory, name, 0)?;
         if !fails || state.rng.bool() {
             effect(&mut state);
         }
@@ -54,8 +63,13 @@ impl Directory for SimDisk {
         Path::new("(simulated)")
     }
 
+    /// The handle dies with the process that has it now.
+    fn share(&self) -> Arc<dyn Directory> {
+        Arc::new(Self(self.0.clone(), self.1.or(Some(self.0.lock().life))))
+    }
+
     fn create(&self) -> io::Result<()> {
-        self.in_directory(|_| {})
+        self.in_directory("", |_| {})
     }
 
     fn try_lock(&self) -> io::Result<Lock> {
@@ -67,29 +81,34 @@ impl Directory for SimDisk {
     }
 
     fn list(&self) -> io::Result<Vec<String>> {
-        self.in_directory(|_| {})?;
+        self.in_directory("", |_| {})?;
         Ok(self.0.lock().names.keys().cloned().collect())
     }
 
     fn open(&self, name: &str) -> io::Result<Arc<dyn File>> {
-        self.in_directory(|state| {
+        self.in_directory(name, |state| {
             if !state.names.contains_key(name) {
                 state.names.insert(name.into(), state.inodes.len());
                 state.unsynced_names.push(NameChange::Create(name.into(), state.inodes.len()));
                 state.inodes.push(Inode::default());
             }
         })?;
-        let state = self.0.lock();
-        Ok(Arc::new(SimFile {
-            disk: self.clone(),
-            name: name.into(),
-            inode: state.names[name],
-            life: state.life,
-        }))
+        self.handle(name)
+    }
+
+    fn open_existing(&self, name: &str) -> io::Result<Arc<dyn File>> {
+        self.in_directory(name, |_| {}).and_then(|()| self.handle(name))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        self.in_directory("", |state| {
+            state.names.remove(name).expect("the engine removes only a file that exists");
+            state.unsynced_names.push(NameChange::Remove(name.into()));
+        })
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.in_directory(|state| {
+        self.in_directory("", |state| {
             let inode = state.names.remove(from).expect("the engine renames only its own file");
             state.names.insert(to.into(), inode);
             state.unsynced_names.push(NameChange::Rename(from.into(), to.into(), inode));
@@ -97,7 +116,7 @@ impl Directory for SimDisk {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.in_directory(|state| {
+        self.in_directory("", |state| {
             state.synced_names = state.names.clone();
             state.unsynced_names.clear();
         })
@@ -146,6 +165,11 @@ impl File for SimFile {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         outcome(fails).map(|()| inode.read(out, offset as usize))
+    }
+
+    fn read_cached_at(&self, out: &mut [u8], offset: u64) -> bool {
+        let is_cached = self.disk.0.lock().rng.bool();
+        is_cached && self.read_at(out, offset).is_ok()
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {

@@ -38,14 +38,15 @@ pub enum Operation {
 
 type Hook = Arc<dyn Fn(Operation, &str) -> Option<Fault> + Send + Sync>;
 
-/// One directory on a simulated disk. Clones share it.
+/// One directory on a simulated disk. Clones share it. A store's own handle also names its life.
 #[derive(Clone)]
-pub struct SimDisk(Arc<Mutex<State>>);
+pub struct SimDisk(Arc<Mutex<State>>, Option<u64>);
 
 #[derive(Clone)]
 enum NameChange {
     Create(String, usize),
     Rename(String, String, usize),
+    Remove(String),
 }
 
 #[derive(Clone)]
@@ -65,37 +66,41 @@ struct State {
     trace: u64,
     planned: Option<(u64, Fault)>,
     faults: u64,
+    halts_on_failed_lookup: bool,
     hook: Option<Hook>,
 }
 
 impl SimDisk {
     /// An empty disk whose whims follow `seed`.
     pub fn new(seed: u64) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            rng: Rng::with_seed(seed),
-            inodes: Vec::new(),
-            names: BTreeMap::new(),
-            synced_names: BTreeMap::new(),
-            unsynced_names: Vec::new(),
-            capacity_sectors: usize::MAX,
-            life: 0,
-            halted: false,
-            locked: false,
-            operations: 0,
-            trace: 0,
-            planned: None,
-            faults: 0,
-            hook: None,
-        })))
+        Self(
+            Arc::new(Mutex::new(State {
+                rng: Rng::with_seed(seed),
+                inodes: Vec::new(),
+                names: BTreeMap::new(),
+                synced_names: BTreeMap::new(),
+                unsynced_names: Vec::new(),
+                capacity_sectors: usize::MAX,
+                life: 0,
+                halted: false,
+                locked: false,
+                operations: 0,
+                trace: 0,
+                planned: None,
+                faults: 0,
+                halts_on_failed_lookup: false,
+                hook: None,
+            })),
+            None,
+        )
     }
 
     /// An independent copy of the disk as it is now, which no process has open.
     pub fn fork(&self) -> Self {
-        let fork = Self(Arc::new(Mutex::new(State {
-            hook: None,
-            planned: None,
-            ..self.0.lock().clone()
-        })));
+        let fork = Self(
+            Arc::new(Mutex::new(State { hook: None, planned: None, ..self.0.lock().clone() })),
+            None,
+        );
         fork.kill();
         fork
     }
@@ -124,6 +129,17 @@ impl SimDisk {
     pub fn plan(&self, after_operations: u64, fault: Fault) {
         let mut state = self.0.lock();
         state.planned = Some((state.operations + after_operations, fault));
+    }
+
+    /// Has later faults and power cuts follow another seed.
+    pub fn reseed(&self, seed: u64) {
+        self.0.lock().rng.seed(seed);
+    }
+
+    /// Stops the process when a read of an archive file fails. The store would go on without that
+    /// one call, which a model of calls in flight cannot follow.
+    pub fn halt_on_failed_lookup(&self) {
+        self.0.lock().halts_on_failed_lookup = true;
     }
 
     /// Calls off the planned fault.
@@ -182,6 +198,7 @@ impl SimDisk {
         {
             match change {
                 NameChange::Create(name, inode) => state.synced_names.insert(name, inode),
+                NameChange::Remove(name) => state.synced_names.remove(&name),
                 NameChange::Rename(from, to, inode) => {
                     state.synced_names.remove(&from);
                     state.synced_names.insert(to, inode)
@@ -189,6 +206,16 @@ impl SimDisk {
             };
         }
         state.names = state.synced_names.clone();
+        for (number, inode) in state.inodes.iter_mut().enumerate() {
+            if !state.names.values().any(|&named| named == number) {
+                *inode = Inode::default();
+            }
+        }
+    }
+
+    /// The names of its files.
+    pub fn names(&self) -> Vec<String> {
+        self.0.lock().names.keys().cloned().collect()
     }
 
     /// A file's bytes.

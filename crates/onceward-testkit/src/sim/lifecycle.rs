@@ -161,6 +161,10 @@ impl Sim {
         assert!(
             matches!(crate::poll_once(&mut verify), std::task::Poll::Ready(Ok(found)) if found.records == 0)
         );
+        assert!(
+            !self.disk.names().iter().any(|name| name.starts_with("results-")),
+            "a file outlived its records"
+        );
         for first in 0..TENANTS.len() {
             let tenant = self.tenant(first);
             let rows = tenant

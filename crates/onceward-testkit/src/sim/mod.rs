@@ -141,6 +141,7 @@ pub fn run(mut dice: Dice, steps: usize, faults: Faults) -> Report {
         faults_at_open: 0,
         report: Report::default(),
     };
+    sim.disk.halt_on_failed_lookup();
     if let Faults::At(operation, fault) = faults {
         sim.disk.plan(operation, fault);
     }

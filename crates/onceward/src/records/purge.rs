@@ -1,7 +1,26 @@
+use std::time::Instant;
+
+use onceward_core::callback::with_contained_waker;
 use onceward_core::{Access, Caller, Expect, Swap, Swapped, Write};
 
-use super::Status;
+use super::{Record, Status};
+use crate::shutdown::delay;
 use crate::{Op, Tenant};
+
+const STEP_RECORDS: usize = 128;
+
+/// Keeps a purge to half of the time, so that other tenants' claims do not queue behind it. It
+/// holds when the last step began.
+struct Pace(Option<Instant>);
+
+impl Pace {
+    async fn pause(&mut self) {
+        if let Some(began) = self.0 {
+            with_contained_waker(delay(began.elapsed())).await;
+        }
+        self.0 = Some(Instant::now());
+    }
+}
 
 /// What [`Tenant::purge`] did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,14 +35,14 @@ pub struct Purged {
 }
 
 impl Tenant {
-    /// Removes the tenant's records and table rows, in steps. Its keys are new again afterwards.
+    /// Removes the tenant's records and table rows, in paced steps. Its keys are new again afterwards.
     ///
-    /// Stop the tenant's traffic first. The bytes stay in free parts of the files until they are
-    /// overwritten, or until the store is compacted.
+    /// Stop the tenant's traffic first. The bytes stay in the files until their neighbours have
+    /// expired, or until the store is compacted.
     pub fn purge(&self) -> Op<Purged> {
         let tenant = self.clone();
         Op::new(|caller| async move {
-            let (mut purged, mut after) = (Purged::default(), None);
+            let (mut purged, mut after, mut pace) = (Purged::default(), None, Pace(None));
             loop {
                 let page = tenant.export(after).start(caller).await?;
                 let (open, idle): (Vec<_>, Vec<_>) = page
@@ -31,21 +50,22 @@ impl Tenant {
                     .into_iter()
                     .partition(|record| record.status() == Status::InProgress);
                 purged.skipped += open.len() as u64;
-                // All are submitted before any is awaited, so that they share syncs.
-                let removals: Vec<_> = (idle.into_iter())
-                    .map(|record| {
-                        Swap::new(
-                            Expect::Version(record.inner.version),
-                            Write::Remove(record.inner.id.clone()),
+                for step in idle.chunks(STEP_RECORDS) {
+                    pace.pause().await;
+                    // All are submitted before any is awaited, so that they share a sync.
+                    let remove = |record: &Record| {
+                        let removal = Write::Remove(record.inner.id.clone());
+                        tenant.store.0.swap(
+                            Swap::new(Expect::Version(record.inner.version), removal),
+                            Caller::Async,
                         )
-                    })
-                    .map(|swap| tenant.store.0.swap(swap, Caller::Async))
-                    .collect();
-                for removal in removals {
-                    match removal.await? {
-                        Swapped::Applied(_) => purged.records += 1,
-                        Swapped::Refused(seen) => {
-                            purged.skipped += u64::from(seen.record.is_some())
+                    };
+                    for removal in step.iter().map(remove).collect::<Vec<_>>() {
+                        match removal.await? {
+                            Swapped::Applied(_) => purged.records += 1,
+                            Swapped::Refused(seen) => {
+                                purged.skipped += u64::from(seen.record.is_some())
+                            }
                         }
                     }
                 }
@@ -53,6 +73,7 @@ impl Tenant {
                 after = Some(next);
             }
             while tenant.store.tables().is_ok() {
+                pace.pause().await;
                 match tenant
                     .on_tables(Access::Write, |transaction| transaction.clear_some())
                     .start(caller)

@@ -1,0 +1,98 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::{Clock, Quota, Result, SystemClock, random_u64};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+/// When a write is answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Durability {
+    /// After it is on the disk.
+    Synced,
+    /// After the operating system has it. The journal is synced at this interval.
+    Relaxed(Duration),
+}
+
+/// Who does the background work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Threads {
+    /// The engine's own threads.
+    Own,
+    /// The caller, through [`Engine::step`](crate::Engine::step), which makes a run repeatable.
+    Manual,
+}
+
+/// What opening does about a directory without a store, and how closely it looks at one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opening {
+    /// Creates a store if there is none.
+    CreateIfMissing,
+    /// Refuses a directory without a store.
+    Existing,
+    /// As `Existing`, and has redb check each of its pages.
+    ExistingChecked,
+}
+
+/// An engine's settings.
+#[derive(Clone)]
+pub struct Config {
+    /// When a write is answered.
+    pub durability: Durability,
+    /// Who does the background work.
+    pub threads: Threads,
+    /// What to do about a missing store.
+    pub opening: Opening,
+    /// How long to wait for another holder of the directory.
+    pub lock_wait: Duration,
+    /// The size of the journal's ring. One write may take half of it. It never shrinks.
+    pub journal_bytes: u64,
+    /// Disk space set aside so that admitted claims complete on a full disk.
+    pub reserve_bytes: u64,
+    /// An archive file takes no more records once it has this size. It is 128 MiB at most.
+    pub file_bytes_max: u64,
+    /// The size of redb's page cache.
+    pub cache_bytes: usize,
+    /// The most that one transaction may write to the callers' tables.
+    pub transaction_bytes_max: usize,
+    /// The cap on the whole store.
+    pub cap: Quota,
+    /// Whether expired records are swept without being asked.
+    pub background_sweep: bool,
+    /// How many shards there are: a power of two, up to 256.
+    pub shards: usize,
+    /// The hash bits that count. Tests clear most, to force collisions.
+    pub hash_mask: u64,
+    /// The source of time.
+    pub clock: Arc<dyn Clock>,
+    /// Replaces the system's randomness, to make a run repeatable.
+    pub seed: Option<u64>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            durability: Durability::Synced,
+            threads: Threads::Own,
+            opening: Opening::CreateIfMissing,
+            lock_wait: Duration::ZERO,
+            journal_bytes: 12 << 20,
+            reserve_bytes: 16 << 20,
+            file_bytes_max: 128 << 20,
+            cache_bytes: 16 << 20,
+            transaction_bytes_max: 1 << 20,
+            cap: Quota::default(),
+            background_sweep: true,
+            // Enough that one shard's index grows without a pause, few enough to stay in cache.
+            shards: 256,
+            hash_mask: u64::MAX,
+            clock: Arc::new(SystemClock),
+            seed: None,
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn random(&self, purpose: &str) -> Result<u64> {
+        self.seed.map_or_else(random_u64, |seed| Ok(xxh3_64_with_seed(purpose.as_bytes(), seed)))
+    }
+}

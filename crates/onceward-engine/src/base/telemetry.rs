@@ -1,0 +1,60 @@
+//! What the engine reports behind the `metrics` and `tracing` features.
+#![cfg_attr(not(all(feature = "metrics", feature = "tracing")), allow(unused_variables))]
+
+use std::time::Duration;
+
+use onceward_core::Error;
+
+macro_rules! log {
+    ($level:ident, $($event:tt)*) => {
+        #[cfg(feature = "tracing")]
+        onceward_core::callback::contain(|| tracing::$level!(target: "onceward", $($event)*));
+    };
+}
+
+macro_rules! observe {
+    ($histogram:literal, $value:expr) => {
+        #[cfg(feature = "metrics")]
+        onceward_core::callback::contain(|| metrics::histogram!($histogram).record($value));
+    };
+}
+
+pub(crate) fn group_written(writes: u64) {
+    observe!("onceward_group_writes", writes as f64);
+}
+
+pub(crate) fn synced(took: Duration) {
+    observe!("onceward_sync_seconds", took);
+}
+
+pub(crate) fn recovered(replayed_writes: usize, abandoned_claims: usize) {
+    log!(info, replayed_writes, abandoned_claims, "store opened");
+}
+
+pub(crate) fn migrating(records_done: u64, records: u64) {
+    log!(info, records_done, records, "migrating the store to format 2");
+}
+
+pub(crate) fn migrated() {
+    log!(info, "the store was migrated to format 2");
+}
+
+pub(crate) fn checkpointed(writes: usize) {
+    log!(debug, writes, "checkpoint committed");
+}
+
+pub(crate) fn swept(records: u64) {
+    log!(debug, records, "expired records freed");
+}
+
+pub(crate) fn disk_full() {
+    log!(error, "the disk is full: new claims are refused");
+}
+
+pub(crate) fn directory_removed(path: &std::path::Path) {
+    log!(error, ?path, "the store's directory was removed: every key is lost when it closes");
+}
+
+pub(crate) fn stopped(cause: &Error) {
+    log!(error, error = %cause, "store stopped");
+}

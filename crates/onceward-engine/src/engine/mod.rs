@@ -1,0 +1,336 @@
+//! The open store as a [`Backend`]: which calls run on the caller's thread, and which on a worker's.
+
+#[cfg(test)]
+mod interleavings;
+mod threads;
+mod transact;
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures_channel::oneshot;
+use futures_lite::future::or;
+use onceward_core::callback::{self, contain};
+use onceward_core::{
+    Backend, BackendStats, BoxFuture, Caller, EngineStats, Error, Expect, Page, Record, RecordId,
+    Reply, Result, Scan, Seen, Submitted, Swap, TableBackend, TenantName, Timestamp, Uncertain,
+    Usage, Wait, ready,
+};
+
+use crate::base::config::{Config, Durability, Threads};
+use crate::base::fault::{broken, catch_panic, closed};
+use crate::base::workers::{self, Worker, Workers};
+use crate::catalog::Table;
+use crate::format::hash::KeyHash;
+use crate::fs::{Directory, Lock};
+use crate::keyspace::{Blocked, Pending, Thread};
+use crate::open::{self, OpenStore};
+use crate::operator::{self, Progress, Verified};
+use crate::tables::RowWrites;
+
+/// About what a queued call takes in memory, beyond its result.
+const QUEUED_CALL_BYTES: u64 = 512;
+
+/// An open store. Dropping it closes it.
+pub struct Engine {
+    shared: Arc<Shared>,
+    transactions: transact::Turns,
+}
+
+/// What the handle and the threads share.
+struct Shared {
+    store: OpenStore,
+    workers: Workers,
+    /// Last, so that it is dropped last. `None` once the store is closed.
+    directory_lock: parking_lot::Mutex<Option<Lock>>,
+}
+
+/// A piece of background work, for an engine with [`Threads::Manual`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Write and sync the open group.
+    Flush,
+    /// Sync what relaxed mode has written, and seal the last group.
+    Seal,
+    /// Checkpoint the acknowledged writes.
+    Checkpoint,
+    /// End lapsed claims, checkpoint, and free what has expired.
+    Sweep,
+    /// Run the calls that wait for a worker.
+    Deferred,
+}
+
+impl Engine {
+    /// Opens the store in `directory`, and recovers it.
+    pub fn open(directory: &dyn Directory, config: Config) -> Result<Self> {
+        let (wake_upkeep, upkeep_woken) = crossbeam_channel::bounded(1);
+        let (store, lock) = open::open(directory, config, wake_upkeep)?;
+        let shared = Shared {
+            workers: Workers::new(store.config.threads),
+            store,
+            directory_lock: Some(lock).into(),
+        };
+        let engine = Self { shared: shared.into(), transactions: Default::default() };
+        if engine.shared.store.config.threads == Threads::Own {
+            threads::start(&engine.shared, upkeep_woken)?;
+        }
+        Ok(engine)
+    }
+
+    /// Does one piece of background work on this thread.
+    pub fn step(&self, step: Step) -> Result<()> {
+        let OpenStore { keyspace, upkeep, .. } = &self.shared.store;
+        match step {
+            Step::Flush => keyspace.journal.drain()?,
+            Step::Seal => keyspace.journal.sync().map(|()| keyspace.journal.seal())?,
+            Step::Checkpoint => _ = upkeep.checkpoint()?,
+            Step::Sweep => _ = upkeep.sweep_all()?,
+            Step::Deferred => self.shared.workers.run_queued(),
+        }
+        Ok(())
+    }
+
+    /// Whether the callers' tables hold any row.
+    pub fn has_rows(&self) -> Result<bool> {
+        let upkeep = &self.shared.store.upkeep;
+        upkeep.checkpoint_all()?;
+        Ok(upkeep.view()?.meta.digests[Table::Rows as usize] != 0)
+    }
+
+    /// Checks all that was acknowledged before the call, while claims go on.
+    pub fn verify(&self, progress: Progress) -> Reply<Verified> {
+        self.on_worker(Worker::Operator, move |shared| operator::verify(&shared.store, &progress))
+    }
+
+    /// Copies all that was acknowledged before the call into a new store or an earlier backup,
+    /// while claims go on. What it copies is verified on the way.
+    pub fn backup(&self, destination: impl Directory, progress: Progress) -> Reply<Verified> {
+        self.on_worker(Worker::Operator, move |shared| {
+            operator::backup(&shared.store, &destination, &progress)
+        })
+    }
+
+    fn on_worker<T: Send + 'static>(
+        &self,
+        worker: Worker,
+        work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
+    ) -> Reply<T> {
+        let (shared, (sender, receiver)) = (self.shared.clone(), oneshot::channel());
+        let job = move || {
+            let done = shared.stop_on_fault(|| work(&shared));
+            contain(|| drop(sender.send(done)));
+        };
+        let sent = self.shared.workers.send(worker, Box::new(job));
+        Box::pin(async move {
+            sent?;
+            receiver.await.map_err(|_| broken("a worker answers each job").uncertain())?
+        })
+    }
+
+    /// Runs a call on a key on that key's worker. The key's later calls queue behind it.
+    fn queue_call<T: Send + 'static>(
+        &self,
+        (hash, bytes, is_owners): (KeyHash, u64, bool),
+        call: impl FnOnce(&OpenStore) -> Result<Pending<T>> + Send + 'static,
+    ) -> Reply<T> {
+        if let Err(error) =
+            self.shared.store.keyspace.enqueue(hash, QUEUED_CALL_BYTES + bytes, is_owners)
+        {
+            return ready(Err(error));
+        }
+        let answered = self.on_worker(Worker::Keys(hash.bucket()), move |shared| {
+            let pending = call(&shared.store);
+            shared.store.keyspace.dequeue(hash, QUEUED_CALL_BYTES + bytes);
+            Ok(shared.answer(pending?, Caller::Async))
+        });
+        Box::pin(async { answered.await?.await })
+    }
+}
+
+impl Shared {
+    /// Has the journal flush the call's write, if it made one.
+    fn submit<T>(&self, pending: &Pending<T>, caller: Caller) {
+        if pending.appended.is_some_and(|appended| appended.needs_submit) {
+            self.store.keyspace.journal.submit(caller);
+        }
+    }
+
+    /// Resolves to the answer once it may be given.
+    fn answer<T: Send + 'static>(&self, pending: Pending<T>, caller: Caller) -> Reply<T> {
+        self.submit(&pending, caller);
+        let (journal, mut wait) = (self.store.keyspace.journal.clone(), Wait::from(pending.ticket));
+        Box::pin(async move {
+            match poll_fn(|context| journal.poll_durable(&mut wait, context)).await {
+                Ok(()) => Ok(pending.answer),
+                Err(error) if pending.appended.is_some() => Err(error.uncertain()),
+                Err(error) => Err(error),
+            }
+        })
+    }
+
+    /// A record or row that fails its checksum concerns one call. A panic, or a fault that redb
+    /// cannot go on after, stops the store.
+    fn stop_on_fault<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let stop = |error| self.store.keyspace.journal.stop(error);
+        let fail = |error: Error| match self.store.catalog.storage().check() {
+            Err(fault) if !error.store_stopped() => stop(fault),
+            _ => error,
+        };
+        catch_panic(work).map_err(|panic| stop(panic).uncertain())?.map_err(fail)
+    }
+
+    /// It joins no thread, because it may run on one of them. Once it returns, none writes to a file.
+    fn close(&self) -> Result<()> {
+        self.workers.finish_key_calls();
+        let (OpenStore { keyspace, upkeep, catalog, .. }, mut lock) =
+            (&self.store, self.directory_lock.lock());
+        if lock.is_none() {
+            return Ok(());
+        }
+        // The journal comes first, because a full or damaged archive must not keep it from the disk.
+        let synced = keyspace.journal.drain().and_then(|()| keyspace.journal.sync());
+        keyspace.journal.seal();
+        let checkpointed = synced.and_then(|()| upkeep.checkpoint_all());
+        keyspace.journal.stop(closed());
+        keyspace.journal.wait_until_idle();
+        upkeep.wait_until_idle();
+        catalog.close();
+        *lock = None;
+        checkpointed.map(drop)
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        // Nothing acknowledged depends on it: the next opening recovers either way.
+        let shared = self.shared.clone();
+        let close = move || drop(catch_panic(|| shared.close()));
+        // A waker may drop the last handle, and closing would then wait for its own thread.
+        if callback::is_running() { drop(workers::spawn("onceward-close", close)) } else { close() }
+    }
+}
+
+impl Backend for Engine {
+    fn swap(&self, mut swap: Swap, caller: Caller) -> Submitted {
+        fn swap_waiting(
+            store: &OpenStore,
+            swap: &mut Swap,
+        ) -> Result<Pending<onceward_core::Swapped>> {
+            store
+                .upkeep
+                .with_room(|| store.keyspace.swap(swap, &RowWrites::default(), Thread::Workers))
+        }
+        let store = &self.shared.store;
+        let pending =
+            match store.keyspace.swap(&mut swap, &RowWrites::default(), Thread::Callers(caller)) {
+                Ok(pending) => Ok(pending),
+                Err(Blocked::Failed(error)) => Err(error),
+                Err(Blocked::NeedsRoom(_)) if caller == Caller::Blocking => {
+                    self.shared.stop_on_fault(|| swap_waiting(store, &mut swap))
+                }
+                Err(Blocked::NeedsRoom(_) | Blocked::NeedsWorker) => {
+                    let bytes = swap.write.record().map_or(0, |record| record.usage().bytes);
+                    let call = (
+                        store.keyspace.hash(swap.write.id()),
+                        bytes,
+                        matches!(swap.expect, Expect::Held(_)),
+                    );
+                    return self
+                        .queue_call(call, move |store| swap_waiting(store, &mut swap))
+                        .into();
+                }
+            };
+        match pending {
+            Ok(pending) => {
+                self.shared.submit(&pending, caller);
+                Submitted::decided(pending.answer, pending.ticket)
+            }
+            Err(error) => ready(Err(error)).into(),
+        }
+    }
+
+    fn poll_durable(&self, wait: &mut Wait, context: &mut Context<'_>) -> Poll<Result<()>> {
+        self.shared.store.keyspace.journal.poll_durable(wait, context)
+    }
+
+    fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen> {
+        let keyspace = &self.shared.store.keyspace;
+        match keyspace.read(id, Thread::Callers(caller)) {
+            Ok(pending) => self.shared.answer(pending, caller),
+            Err(Blocked::Failed(error)) => ready(Err(error)),
+            Err(Blocked::NeedsWorker | Blocked::NeedsRoom(_)) => {
+                let (call, id) = ((keyspace.hash(id), 0, false), id.clone());
+                self.queue_call(call, move |store| {
+                    store.keyspace.read(&id, Thread::Workers).map_err(Blocked::into_error)
+                })
+            }
+        }
+    }
+
+    fn scan(&self, scan: Scan) -> Reply<Page> {
+        self.on_worker(Worker::Chores, move |shared| operator::scan(&shared.store, &scan))
+    }
+
+    fn changed(&self, held: &Record) -> BoxFuture<()> {
+        let keyspace = &self.shared.store.keyspace;
+        let stopped = keyspace.journal.listen_for_stop();
+        let Some(written) = keyspace.watch(held) else { return Box::pin(async {}) };
+        match held.held_until() {
+            Timestamp::NEVER => Box::pin(or(written, stopped)),
+            end => Box::pin(or(
+                or(written, stopped),
+                keyspace.clock.source.sleep(end.since(keyspace.clock.now())),
+            )),
+        }
+    }
+
+    fn sweep(&self) -> Reply<u64> {
+        self.on_worker(Worker::Chores, |shared| shared.store.upkeep.sweep_all())
+    }
+
+    fn usage(&self, tenant: &TenantName) -> Reply<Usage> {
+        let keyspace = &self.shared.store.keyspace;
+        ready(keyspace.journal.check().map(|()| keyspace.usage.lock().of_tenant(tenant.prefix())))
+    }
+
+    fn stats(&self) -> Reply<BackendStats> {
+        let store @ OpenStore { keyspace, .. } = &self.shared.store;
+        let now = keyspace.clock.now();
+        let oldest_claim = keyspace
+            .open_claims(|claim| claim.is_held(now))
+            .iter()
+            .filter_map(|claim| claim.claimed())
+            .min();
+        let usage = keyspace.usage.lock().total;
+        let disk_bytes = store
+            .data_bytes()
+            .and_then(|data_bytes| Ok(data_bytes + keyspace.reserve.allocated()?));
+        ready(disk_bytes.map(|disk_bytes| BackendStats {
+            usage,
+            oldest_open_claim: oldest_claim.map(|claimed| now.since(claimed).into()),
+            synced: store.config.durability == Durability::Synced,
+            engine: Some(EngineStats {
+                disk_bytes,
+                sweep_lag: now.since(store.upkeep.first_expiry()).into(),
+                clock_lag: keyspace.clock.source.wall().since(now).into(),
+                ..keyspace.journal.stats()
+            }),
+        }))
+    }
+
+    fn health(&self) -> Reply<()> {
+        let keyspace = &self.shared.store.keyspace;
+        let has_room = keyspace.journal.check().and_then(|()| keyspace.check_room());
+        let usage = Usage { open_claims: 0, ..keyspace.usage.lock().total };
+        ready(has_room.and_then(|()| keyspace.cap.admit(usage, || "the store".into())))
+    }
+
+    fn close(&self) -> Reply<()> {
+        self.on_worker(Worker::Chores, Shared::close)
+    }
+
+    fn tables(&self) -> Option<&dyn TableBackend> {
+        Some(self)
+    }
+}

@@ -1,0 +1,62 @@
+//! Transactions on the callers' tables, which may commit together with a write to a key.
+
+use onceward_core::{
+    Access, Caller, Ending, Job, Reply, Swapped, TableBackend, TenantName, Transaction, ready,
+};
+
+use super::Engine;
+use crate::base::sync::Mutex;
+use crate::base::workers::Worker;
+use crate::keyspace::{Pending, Thread};
+use crate::open::OpenStore;
+use crate::tables::OpenTransaction;
+
+/// A tenant's writing transactions run one at a time, under the lock that its hash picks.
+pub(super) type Turns = [Mutex<()>; 32];
+
+impl TableBackend for Engine {
+    fn transact(
+        &self,
+        tenant: &TenantName,
+        access: Access,
+        caller: Caller,
+        body: &mut dyn FnMut(&mut dyn Transaction) -> Ending,
+    ) -> Reply<Option<Swapped>> {
+        let OpenStore { keyspace, upkeep, .. } = &self.shared.store;
+        let turn = &self.transactions
+            [keyspace.hasher.hash(tenant.prefix()).bucket() % self.transactions.len()];
+        let pending = self.shared.stop_on_fault(|| {
+            keyspace.journal.check()?;
+            // It is held until readers can see the writes, but not for the sync: transactions share that.
+            let _turn = (access == Access::Write).then(|| turn.lock());
+            let mut transaction = OpenTransaction::new(&keyspace.tables, tenant);
+            let ending = body(&mut transaction);
+            let (rows, read_ticket) = transaction.finish()?;
+            Ok(match ending {
+                Ending::Discard => Pending::read(None, read_ticket),
+                Ending::Commit => Pending::written(
+                    None,
+                    upkeep.with_room(|| keyspace.write_rows(tenant.prefix(), &rows))?,
+                ),
+                Ending::CommitWith(mut swap) => {
+                    let Pending { answer, ticket, appended } =
+                        upkeep.with_room(|| keyspace.swap(&mut swap, &rows, Thread::Workers))?;
+                    Pending { answer: Some(answer), ticket: ticket.max(read_ticket), appended }
+                }
+            })
+        });
+        pending
+            .map_or_else(|error| ready(Err(error)), |pending| self.shared.answer(pending, caller))
+    }
+
+    fn offload(&self, tenant: &TenantName, access: Access, job: Job) {
+        let hash = self.shared.store.keyspace.hasher.hash(tenant.prefix()).bucket();
+        let worker = if access == Access::Write {
+            Worker::TableWrites(hash)
+        } else {
+            Worker::TableReads(hash)
+        };
+        // A job that cannot start is dropped, which its caller sees as an error.
+        let _ = self.shared.workers.send(worker, job);
+    }
+}

@@ -1,0 +1,19 @@
+//! Work on a whole store: listing, verifying, backing up, compacting and salvaging.
+
+mod backup;
+mod compact;
+mod salvage;
+mod scan;
+mod verify;
+
+use std::sync::Arc;
+
+pub(crate) use backup::backup;
+pub use compact::{Compacted, compact};
+pub use salvage::{Salvaged, salvage};
+pub(crate) use scan::scan;
+pub use verify::Verified;
+pub(crate) use verify::verify;
+
+/// Hears how many records are done, and of how many.
+pub type Progress = Arc<dyn Fn(u64, u64) + Send + Sync>;

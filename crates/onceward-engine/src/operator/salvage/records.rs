@@ -1,0 +1,126 @@
+//! Three ways to find a damaged store's archived records.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use onceward_core::{Blob, Record, RecordId, Result, codec};
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::{Salvaged, Source};
+use crate::archive::Archive;
+use crate::catalog::{Table, v1};
+use crate::format::directory::DirectoryRow;
+use crate::format::frame::{self, FRAME_HEAD_BYTES, Location};
+use crate::fs::NamedFile;
+use crate::open::Loader;
+use crate::operator::Progress;
+
+pub(super) fn copy(
+    source: &mut Source<'_>,
+    loader: &mut Loader,
+    report: &mut Salvaged,
+    progress: &Progress,
+) -> Result<()> {
+    let (total, mut found) = (source.meta.map_or(0, |meta| meta.records), 0);
+    let mut add = |record| {
+        found += 1;
+        progress(found, total);
+        loader.add_record(record)
+    };
+    if source.is_format_1 {
+        from_blocks(source, &mut add)?;
+    } else if source.is_catalog_stale
+        || source.meta.is_none()
+        || source.check(Table::Directory).is_err()
+    {
+        report.losses.push(
+            "the directory of records: keys that were purged or forgotten may be back".into(),
+        );
+        from_files_alone(source, &mut add)?;
+    } else {
+        from_directory(source, report, &mut add)?;
+    }
+    report.lost_records = total.saturating_sub(found);
+    if report.lost_records > 0 {
+        report.losses.push(format!("{} of {total} archived records in all", report.lost_records));
+    }
+    Ok(())
+}
+
+type Add<'a> = &'a mut dyn FnMut(Record) -> Result<()>;
+
+fn from_directory(source: &mut Source<'_>, report: &mut Salvaged, add: Add<'_>) -> Result<()> {
+    let (archive, mut lost) =
+        (Archive::new(source.directory.share(), Default::default()), BTreeMap::<Blob, u64>::new());
+    source.read(|snapshot| {
+        snapshot.each_intact(Table::Directory, false, |key, value| {
+            let row = DirectoryRow::decode(key, value)?;
+            let entries: Vec<_> = row.live().copied().collect();
+            archive.read_each(&archive.add(row.start.file, 0), &entries, &mut |entry, read| {
+                if read.is_err() {
+                    *lost.entry(row.tenant(entry).into()).or_default() += 1;
+                }
+                read.map_or(Ok(()), |(record, _)| add(record))
+            })
+        })
+    })?;
+    for (prefix, count) in lost {
+        report
+            .losses
+            .push(format!("{count} records of tenant {:?}", RecordId::try_from(prefix)?.tenant()));
+    }
+    Ok(())
+}
+
+/// Without the directory nothing says which records were replaced, so each key's newest counts.
+fn from_files_alone(source: &Source<'_>, add: Add<'_>) -> Result<()> {
+    let mut newest = HashMap::new();
+    let rank = |record: &Record, location| {
+        (record.written_at, record.attempt, record.result().is_some(), location)
+    };
+    each_intact_frame(source, &mut |location, record| {
+        let best = newest.entry(xxh3_128(record.id.as_bytes())).or_insert(rank(&record, location));
+        *best = rank(&record, location).max(*best);
+        Ok(())
+    })?;
+    each_intact_frame(source, &mut |location, record| {
+        let is_newest =
+            newest.get(&xxh3_128(record.id.as_bytes())) == Some(&rank(&record, location));
+        if is_newest { add(record) } else { Ok(()) }
+    })
+}
+
+fn each_intact_frame(
+    source: &Source<'_>,
+    visit: &mut dyn FnMut(Location, Record) -> Result<()>,
+) -> Result<()> {
+    for &number in &source.files {
+        let file = NamedFile::open_existing(source.directory, &number.name())?;
+        // The last frame may start just below the limit, and is smaller than the limit itself.
+        let bytes = file.read_what_is_left(0, file.size()?.min(2 * frame::FILE_BYTES_MAX));
+        let mut location = Location { file: number, offset: 0 };
+        while let Some(rest) = bytes.get(location.offset as usize..) {
+            let encoded = frame::decode(location, rest);
+            if let Some(Ok(record)) = encoded.map(codec::decode) {
+                visit(location, record)?;
+            }
+            location.offset += encoded.map_or(1, |encoded| FRAME_HEAD_BYTES + encoded.len()) as u32;
+        }
+    }
+    Ok(())
+}
+
+fn from_blocks(source: &mut Source<'_>, add: Add<'_>) -> Result<()> {
+    let mut blocks = BTreeSet::new();
+    for backward in [false, true] {
+        let _ = source
+            .read(|snapshot| v1::list_blocks(snapshot, backward, |block| blocks.extend([block])));
+    }
+    for block in blocks {
+        source
+            .read(|snapshot| v1::read_block(snapshot, block))
+            .into_iter()
+            .flatten()
+            .try_for_each(&mut *add)?;
+    }
+    Ok(())
+}

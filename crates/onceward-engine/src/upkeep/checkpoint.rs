@@ -1,0 +1,158 @@
+//! The steps of a checkpoint that work on the journal's frozen log. [`Upkeep`](super::Upkeep) runs
+//! them in their order.
+
+use std::collections::HashMap;
+
+use onceward_core::{RecordId, Result, Timestamp, Usage, codec};
+
+use super::Schedule;
+use crate::archive::{Appended, NewRecord, Place};
+use crate::catalog::Snapshot;
+use crate::format::directory::{DirectoryRow, Kind};
+use crate::format::frame::Location;
+use crate::journal::{Change, ChangeNumber, Log, Source};
+use crate::keyspace::Keyspace;
+
+/// Where an earlier checkpoint put a write that the index does not know: an open claim, or a record
+/// whose key changed while that checkpoint ran. The key's next write must remove it from there.
+#[derive(Clone, Copy)]
+pub(super) enum Saved {
+    Claim,
+    Archived(Location),
+}
+
+/// A frozen log, sorted out. The numbers are places in its list of changes.
+pub(super) struct Changes<'a> {
+    log: &'a Log,
+    /// Each key's newest write is in one of these three. This one is in order of expiry.
+    to_archive: Vec<usize>,
+    open_claims: Vec<usize>,
+    /// Removals, and records that have expired already.
+    to_drop: Vec<usize>,
+    /// What earlier checkpoints stored for the same keys.
+    replaced_records: Vec<Location>,
+    pub(super) replaced_claims: Vec<&'a [u8]>,
+}
+
+impl<'a> Changes<'a> {
+    pub(super) fn sort_out(
+        log: &'a Log,
+        saved: &mut HashMap<ChangeNumber, Saved>,
+        now: Timestamp,
+    ) -> Result<Self> {
+        let (changes, none) = (log.changes(), Vec::new);
+        let mut sorted = Self {
+            log,
+            to_archive: none(),
+            open_claims: none(),
+            to_drop: none(),
+            replaced_records: Vec::new(),
+            replaced_claims: Vec::new(),
+        };
+        let mut is_replaced = vec![false; changes.len()];
+        for (index, change) in changes.iter().enumerate().rev() {
+            match change.replaces {
+                Source::Nowhere => {}
+                Source::Archive(location) => sorted.replaced_records.push(location),
+                Source::Journal(number) => match log.index_of(number) {
+                    Some(earlier) => is_replaced[earlier] = true,
+                    None => match saved.remove(&number) {
+                        Some(Saved::Claim) => sorted.replaced_claims.push(sorted.id(change)?),
+                        Some(Saved::Archived(location)) => sorted.replaced_records.push(location),
+                        None => {}
+                    },
+                },
+            }
+            match change.kind {
+                _ if is_replaced[index] => {}
+                Kind::Open => sorted.open_claims.push(index),
+                Kind::Finished | Kind::Abandoned if now < change.expires_at => {
+                    sorted.to_archive.push(index)
+                }
+                _ => sorted.to_drop.push(index),
+            }
+        }
+        sorted.to_archive.reverse();
+        sorted.to_archive.sort_by_key(|&index| changes[index].expires_at);
+        sorted.replaced_records.sort_unstable();
+        Ok(sorted)
+    }
+
+    fn id(&self, change: &Change) -> Result<&'a [u8]> {
+        codec::leading_bytes(self.log.encoded(change))
+    }
+
+    pub(super) fn new_records(&self) -> Vec<NewRecord<'a>> {
+        let new_record = |&index: &usize| {
+            let change = &self.log.changes()[index];
+            let Change { hash, kind, expires_at, usage_bytes, .. } = *change;
+            NewRecord { encoded: self.log.encoded(change), hash, kind, expires_at, usage_bytes }
+        };
+        self.to_archive.iter().map(new_record).collect()
+    }
+
+    /// Each open claim's id and record.
+    pub(super) fn claims(&self) -> impl Iterator<Item = Result<(&'a [u8], &'a [u8])>> {
+        let changes = self.open_claims.iter().map(|&index| &self.log.changes()[index]);
+        changes.map(|change| Ok((self.id(change)?, self.log.encoded(change))))
+    }
+
+    /// The directory rows that list replaced records, with those marked as removed. A record that
+    /// has expired meanwhile has no row.
+    pub(super) fn mark_replaced(
+        &self,
+        snapshot: &Snapshot<'_>,
+        schedule: &Schedule,
+    ) -> Result<Vec<DirectoryRow>> {
+        let mut rows: Vec<DirectoryRow> = Vec::new();
+        for &location in &self.replaced_records {
+            let Some(start) = schedule.row_before(location) else { continue };
+            let mut row = rows
+                .pop_if(|row| row.start == start)
+                .map_or_else(|| snapshot.directory_row(start), Ok)?;
+            if let Ok(index) = row.entries.binary_search_by_key(&location, |entry| entry.location) {
+                row.entries[index].kind = Kind::Removed;
+            }
+            rows.push(row);
+        }
+        Ok(rows)
+    }
+
+    /// After the commit, moves each key to the index unless it has changed since. Returns how many
+    /// expired records that freed.
+    pub(super) fn hand_over(
+        &self,
+        appended: &Appended,
+        keyspace: &Keyspace,
+        saved: &mut HashMap<ChangeNumber, Saved>,
+    ) -> Result<u64> {
+        let (log, mut freed) = (self.log, 0);
+        saved.extend(self.open_claims.iter().map(|&index| (log.number_of(index), Saved::Claim)));
+        for (&index, entry) in
+            self.to_archive.iter().zip(appended.rows.iter().flat_map(|row| &row.entries))
+        {
+            let number = log.number_of(index);
+            if !keyspace.shards.lock(entry.hash).hand_over(
+                entry.hash,
+                number,
+                Some(Place::of(entry)),
+            ) {
+                saved.insert(number, Saved::Archived(entry.location));
+            }
+        }
+        for &index in &self.to_drop {
+            let change = &log.changes()[index];
+            let was_newest = keyspace.shards.lock(change.hash).hand_over(
+                change.hash,
+                log.number_of(index),
+                None,
+            );
+            if was_newest && change.kind != Kind::Removed {
+                let usage = Usage { keys: 1, bytes: change.usage_bytes.into(), open_claims: 0 };
+                keyspace.uncount(RecordId::tenant_prefix_in(self.id(change)?), usage);
+                freed += 1;
+            }
+        }
+        Ok(freed)
+    }
+}
