@@ -59,10 +59,9 @@ pub struct TokenMint {
 }
 
 impl TokenMint {
-    /// One of the mints of an opening of a store, each with its own `series` below 128. `open_id` must be
-    /// random.
-    pub fn new(open_id: u64, series: u8) -> Self {
-        Self { open_id, sequence: AtomicU64::new(u64::from(series | Token::FORMAT_2.1) << 56) }
+    /// The mint of one opening of a store. `open_id` must be random.
+    pub fn new(open_id: u64) -> Self {
+        Self { open_id, sequence: AtomicU64::new(u64::from(Token::FORMAT_2.1) << 56) }
     }
 
     /// A token that no mint has given before.

@@ -176,7 +176,8 @@ impl Builder {
         Self { clock: Some(clock), ..self }
     }
 
-    /// Opens the store in `directory`, or creates both. It blocks while it recovers the store.
+    /// Opens the store in `directory`, or creates both. It blocks while it recovers the store, or
+    /// migrates one of an earlier format.
     ///
     /// # Errors
     /// [`Locked`], [`NotAStore`] and [`NewerFormat`] leave the directory untouched. Also
@@ -191,7 +192,7 @@ impl Builder {
         let files = OsDirectory::new(directory.as_ref());
         let store = outlast_cancelled_jobs(|| self.open_in(&files, |_| {}))?;
         if self.admin_socket {
-            let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0.shared))?;
+            let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0))?;
             *store.0.admin_socket.lock() = Some(listener);
         }
         Ok(store)

@@ -79,7 +79,7 @@ pub fn claim(
 
 /// Whether both are handles of one open store.
 pub fn is_same_store(one: &Store, other: &Store) -> bool {
-    Arc::ptr_eq(&one.0.shared, &other.0.shared)
+    Arc::ptr_eq(&one.0, &other.0)
 }
 
 /// The tenant and the key that the attempt works on.

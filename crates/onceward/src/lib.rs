@@ -52,7 +52,6 @@ mod run;
 mod shutdown;
 mod stats;
 mod store;
-mod striped;
 mod tables;
 mod telemetry;
 mod tenant;

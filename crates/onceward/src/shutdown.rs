@@ -1,5 +1,5 @@
 use std::pin::Pin;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use event_listener::Event;
@@ -8,7 +8,6 @@ use futures_timer::Delay;
 use onceward_core::callback::with_contained_waker;
 use onceward_core::{Error, ErrorKind, Result, Span};
 
-use crate::striped::Striped;
 use crate::{Op, Store};
 
 /// How long waiting duplicates get to read their key's last state. Their futures may not be polled.
@@ -82,8 +81,7 @@ pub(crate) fn delay(duration: Duration) -> Delay {
 /// Counts the claims that a graceful close waits for.
 #[derive(Default)]
 pub(crate) struct OpenClaims {
-    /// A claim may end on another thread than it began on, so only the sum means anything.
-    counts: Striped<AtomicI64>,
+    count: AtomicU64,
     closing: AtomicBool,
     one_ended: Event,
 }
@@ -100,24 +98,23 @@ impl OpenClaims {
     pub(crate) fn enter(&self) -> Result<()> {
         // Before counting too, so that refused callers cannot keep a close waiting.
         self.check()?;
-        self.counts.local().fetch_add(1, SeqCst);
+        self.count.fetch_add(1, SeqCst);
         self.check().inspect_err(|_| self.leave())
     }
 
     pub(crate) fn leave(&self) {
-        self.counts.local().fetch_sub(1, SeqCst);
+        self.count.fetch_sub(1, SeqCst);
         if self.closing.load(SeqCst) {
             self.one_ended.notify(usize::MAX);
         }
     }
 
-    /// Never too low once the store is closing: from then on no stripe gains a lasting count.
-    fn count(&self) -> i64 {
-        self.counts.iter().map(|count| count.load(SeqCst)).sum()
+    fn count(&self) -> u64 {
+        self.count.load(SeqCst)
     }
 
     /// Resolves to zero, the number that is left.
-    async fn none_left(&self) -> i64 {
+    async fn none_left(&self) -> u64 {
         loop {
             let woken = self.one_ended.listen();
             if self.count() == 0 {

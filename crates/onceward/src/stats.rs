@@ -3,8 +3,6 @@ use std::time::Duration;
 
 use onceward_core::BackendStats;
 
-use crate::striped::Striped;
-
 /// What a tenant or a store counts against its [`Quota`](crate::Quota).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -61,7 +59,7 @@ pub struct Stats {
     pub syncs: u64,
     /// The time spent in them.
     pub sync_time: Duration,
-    /// Checkpoints, which move writes from the journal to the archive.
+    /// Commits that moved writes from the journal to the archive, or freed expired records.
     pub checkpoints: u64,
     /// Bytes in the journal that wait for a checkpoint.
     pub checkpoint_lag_bytes: u64,
@@ -123,7 +121,7 @@ pub(crate) enum Counted {
 const COUNTERS: usize = Counted::ResultNotStored as usize + 1;
 
 #[derive(Default)]
-pub(crate) struct Counters(Striped<[AtomicU64; COUNTERS]>);
+pub(crate) struct Counters([AtomicU64; COUNTERS]);
 
 /// The counters at one moment.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
@@ -131,10 +129,10 @@ pub struct Counts([u64; COUNTERS]);
 
 impl Counters {
     pub(crate) fn add(&self, event: Counted) {
-        self.0.local()[event as usize].fetch_add(1, Relaxed);
+        self.0[event as usize].fetch_add(1, Relaxed);
     }
 
     pub(crate) fn read(&self) -> Counts {
-        Counts(std::array::from_fn(|event| self.0.iter().map(|all| all[event].load(Relaxed)).sum()))
+        Counts(self.0.each_ref().map(|counter| counter.load(Relaxed)))
     }
 }

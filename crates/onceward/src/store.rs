@@ -1,7 +1,6 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::future::poll_fn;
-use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,7 +19,6 @@ use crate::limits::Limits;
 use crate::policy::{Policy, Terms};
 use crate::shutdown::{CloseOp, OpenClaims};
 use crate::stats::{Counters, Stats};
-use crate::striped::Striped;
 use crate::{Builder, Op, Tenant, admin, telemetry};
 
 /// A store of idempotency records. Clones share it.
@@ -28,23 +26,7 @@ use crate::{Builder, Op, Tenant, admin, telemetry};
 /// When the last handle and the last claim are dropped, it closes and unlocks its directory. That
 /// one drop waits for the disk; use [`close`](Self::close) to keep the wait off an executor.
 #[derive(Clone)]
-pub struct Store(pub(crate) Arc<Handle>);
-
-/// Aligned, so that its count of references has a cache line to itself.
-#[repr(align(128))]
-pub(crate) struct Handle {
-    pub(crate) shared: Arc<Shared>,
-    /// Claims hold one of these, or every caller would write to one count.
-    for_claims: Option<Striped<Store>>,
-}
-
-impl Deref for Handle {
-    type Target = Shared;
-
-    fn deref(&self) -> &Shared {
-        &self.shared
-    }
-}
+pub struct Store(pub(crate) Arc<Shared>);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -62,7 +44,7 @@ pub(crate) struct Shared {
     overrides: RwLock<HashMap<TenantName, Terms>>,
     /// Spares most stores the lock.
     ever_overridden: AtomicBool,
-    tokens: Striped<TokenMint>,
+    tokens: TokenMint,
     pub(crate) open_claims: OpenClaims,
     pub(crate) waiters: Waiters,
     pub(crate) keep_alive: Option<KeepAlive>,
@@ -91,31 +73,19 @@ impl Store {
         settings: Settings,
     ) -> Result<Self> {
         let keep_alive = backend.liveness_lease().map(KeepAlive::start).transpose()?;
-        let open_id = random_u64()?;
-        let shared = Arc::new(Shared {
+        Ok(Self(Arc::new(Shared {
             admin_socket: Mutex::default(),
             backend,
             engine,
             settings,
             overrides: RwLock::default(),
             ever_overridden: false.into(),
-            tokens: Striped::new(|stripe| TokenMint::new(open_id, stripe)),
+            tokens: TokenMint::new(random_u64()?),
             open_claims: OpenClaims::default(),
             waiters: Waiters::default(),
             keep_alive,
             counters: Counters::default(),
-        });
-        let for_claims = Some(Striped::new(|_| Self::on(shared.clone())));
-        Ok(Self(Arc::new(Handle { shared, for_claims })))
-    }
-
-    pub(crate) fn on(shared: Arc<Shared>) -> Self {
-        Self(Arc::new(Handle { shared, for_claims: None }))
-    }
-
-    /// A clone that is cheap even while other threads make theirs.
-    pub(crate) fn for_claim(&self) -> Self {
-        self.0.for_claims.as_ref().map_or(self, Striped::local).clone()
+        })))
     }
 
     /// A tenant's view of the store. Tenants need no creating, and this does no I/O.
@@ -227,7 +197,7 @@ impl Shared {
     }
 
     pub(crate) fn mint_token(&self) -> Token {
-        self.tokens.local().mint()
+        self.tokens.mint()
     }
 
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {

@@ -10,7 +10,7 @@ fn at(micros: u64) -> Timestamp {
 }
 
 fn token(open_id: u64) -> Token {
-    TokenMint::new(open_id, 0).mint()
+    TokenMint::new(open_id).mint()
 }
 
 fn request() -> Request {

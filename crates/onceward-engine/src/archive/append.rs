@@ -16,6 +16,9 @@ use crate::fs::{NamedFile, SECTOR_BYTES, in_directory};
 
 /// A write of about this size stays in the processor's cache.
 const WRITE_BYTES: usize = 256 << 10;
+/// The journal's syncs queue behind the archive's, at the device and for a core. Syncing after this
+/// many records keeps each wait short.
+const SYNC_RECORDS: usize = 512;
 /// Bounds the memory of whoever reads all the records of a row.
 const ROW_BYTES_MAX: u64 = 4 << 20;
 
@@ -147,7 +150,7 @@ impl Appender {
         now: Timestamp,
         rows: &mut Vec<DirectoryRow>,
     ) -> Result<&'r [NewRecord<'a>]> {
-        let (mut rest, mut row_ends_at) = (records, None);
+        let (mut rest, mut row_ends_at, mut unsynced_from) = (records, None, records.len());
         while let [record, later @ ..] = rest {
             let offset = tail.written + self.buffer.len() as u64;
             let location = Location { file: tail.file.number, offset: offset as u32 };
@@ -175,6 +178,10 @@ impl Appender {
                 archive.reserve.cover(|| tail.handle.write_at(&self.buffer, tail.written))?;
                 tail.written += self.buffer.len() as u64;
                 self.buffer.clear();
+                if unsynced_from - rest.len() >= SYNC_RECORDS && rest.len() >= SYNC_RECORDS {
+                    unsynced_from = rest.len();
+                    tail.handle.sync()?;
+                }
             }
             if is_full {
                 break;

@@ -55,7 +55,7 @@ impl Location {
         Ok(Self { file: FileNumber::from_key(file)?, offset: u32::from_be_bytes(*offset) })
     }
 
-    fn seed(self, length: u32) -> u64 {
+    fn check(self, length: u32) -> u64 {
         xxh3_64_with_seed(&length.to_le_bytes(), xxh3_64(&self.to_key()))
     }
 }
@@ -67,10 +67,10 @@ fn bad_key() -> Error {
 /// Appends the frame of an encoded record that will lie at `location`.
 pub(crate) fn encode_into(location: Location, record: &[u8], out: &mut Vec<u8>) {
     let length = record.len() as u32;
-    let seed = location.seed(length);
+    let place_check = location.check(length);
     out.extend_from_slice(&length.to_le_bytes());
-    out.extend_from_slice(&(seed as u16).to_le_bytes());
-    out.extend_from_slice(&xxh3_64_with_seed(record, seed).to_le_bytes());
+    out.extend_from_slice(&(place_check as u16).to_le_bytes());
+    out.extend_from_slice(&(xxh3_64(record) ^ place_check).to_le_bytes());
     out.extend_from_slice(record);
 }
 
@@ -80,9 +80,10 @@ pub(crate) fn decode(location: Location, bytes: &[u8]) -> Option<&[u8]> {
     let (length_check, rest) = rest.split_first_chunk()?;
     let (checksum, rest) = rest.split_first_chunk()?;
     let length = u32::from_le_bytes(*length);
-    let seed = location.seed(length);
+    let place_check = location.check(length);
     // The short check lets a salvage try every offset without hashing a record at each.
-    let record =
-        rest.get(..length as usize).filter(|_| (seed as u16).to_le_bytes() == *length_check)?;
-    (xxh3_64_with_seed(record, seed).to_le_bytes() == *checksum).then_some(record)
+    let record = rest
+        .get(..length as usize)
+        .filter(|_| (place_check as u16).to_le_bytes() == *length_check)?;
+    ((xxh3_64(record) ^ place_check).to_le_bytes() == *checksum).then_some(record)
 }

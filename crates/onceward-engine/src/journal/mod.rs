@@ -25,7 +25,7 @@ use onceward_core::{
     Caller, EngineStats, Error, ErrorKind, Result, Ticket, Timestamp, Wait, Write,
 };
 pub(crate) use queue::GroupEnd;
-use queue::{Queue, Writer};
+use queue::{Queue, RESUME_SAMPLE, Writer};
 pub(crate) use replay::RingImage;
 
 use crate::base::config::Durability;
@@ -297,17 +297,17 @@ impl Journal {
 
     /// Is ready once the ticket's group is durable, or the journal has stopped without it.
     pub(crate) fn poll_durable(&self, wait: &mut Wait, context: &Context<'_>) -> Poll<Result<()>> {
-        if wait.waker_index.is_none() && self.acknowledged.load(Ordering::Acquire) >= wait.ticket.0
-        {
+        let reports = wait.waker_index.is_some_and(|index| (index + 1) % RESUME_SAMPLE == 0);
+        if !reports && self.acknowledged.load(Ordering::Acquire) >= wait.ticket.0 {
             return Poll::Ready(Ok(()));
         }
         let mut queue = self.queue.lock();
         if queue.acknowledged.ticket >= wait.ticket {
-            if wait.waker_index.take().is_some() {
-                queue.unresumed = queue.unresumed.saturating_sub(1);
-                if queue.writer == Writer::Delaying && queue.is_worth_flushing() {
-                    self.wake_writer(queue);
-                }
+            if reports {
+                queue.unresumed = queue.unresumed.saturating_sub(RESUME_SAMPLE.into());
+            }
+            if queue.writer == Writer::Delaying && queue.is_worth_flushing() {
+                self.wake_writer(queue);
             }
             return Poll::Ready(Ok(()));
         }

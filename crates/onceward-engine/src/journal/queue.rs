@@ -8,8 +8,8 @@ use onceward_core::{EngineStats, Ticket, Timestamp};
 use super::log::{Log, Mark};
 use crate::format::group::{GROUP_HEADER_BYTES, GroupHeader, Position};
 
-/// So few callers will soon be running, and are not worth a timer.
-const FEW_CALLERS: u64 = 2;
+/// Only one woken caller in this many reports that it has resumed, which spares the others the lock.
+pub(super) const RESUME_SAMPLE: u32 = if cfg!(test) { 2 } else { 8 };
 
 /// What the writer thread is doing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -45,7 +45,7 @@ pub(super) struct Queue {
 
     pub(super) open_waiters: Vec<Waker>,
     pub(super) flushing_waiters: Vec<Waker>,
-    /// Callers that were woken with their answer, and have not had a core to take it yet.
+    /// About how many callers were woken with their answer, and have not had a core to take it yet.
     pub(super) unresumed: u64,
     pub(super) writer: Writer,
     pub(super) is_flushing: bool,
@@ -78,7 +78,7 @@ impl Queue {
     /// Whether to flush the open group now. While many callers wait for a core, those answered
     /// next would only queue behind them, and each sync takes CPU time from them all.
     pub(super) fn is_worth_flushing(&self) -> bool {
-        self.unresumed <= FEW_CALLERS || self.open_entries() >= 2 * self.unresumed
+        self.open_entries() >= 2 * self.unresumed
     }
 
     /// Whether the open group would wait unless a caller flushes it or wakes the writer.
@@ -115,7 +115,8 @@ impl Queue {
         self.stats.groups += 1;
         self.stats.writes += self.started.mark.entries - self.acknowledged.mark.entries;
         (self.acknowledged, self.spare_group) = (self.started, bytes);
-        self.unresumed += self.flushing_waiters.len() as u64;
+        self.unresumed +=
+            u64::from(self.flushing_waiters.len() as u32 / RESUME_SAMPLE * RESUME_SAMPLE);
         let room = Vec::with_capacity(self.flushing_waiters.len());
         std::mem::replace(&mut self.flushing_waiters, room)
     }

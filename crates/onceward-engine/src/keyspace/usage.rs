@@ -1,13 +1,13 @@
 //! What each tenant holds. Opening rebuilds it from the directory, so a crash cannot skew it.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use onceward_core::{Quota, RecordId, Result, Usage};
 
 #[derive(Default)]
 pub(crate) struct UsageTable {
     /// By tenant prefix. A tenant that holds nothing has no entry.
-    tenants: HashMap<Box<[u8]>, Usage>,
+    tenants: BTreeMap<Box<[u8]>, Usage>,
     pub(crate) total: Usage,
 }
 

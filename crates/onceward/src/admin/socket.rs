@@ -107,7 +107,7 @@ fn serve(stream: UnixStream, store: &Weak<Shared>) -> io::Result<()> {
     (&*stream).write_all(GREETING)?;
     loop {
         let request = wire::receive(&*stream)?;
-        let Some(store) = store.upgrade().map(Store::on) else { return Ok(()) };
+        let Some(store) = store.upgrade().map(Store) else { return Ok(()) };
         let (listener, last_sent) = (stream.clone(), Mutex::new(Instant::now()));
         let progress = move |done, total| {
             let mut last_sent = last_sent.lock();

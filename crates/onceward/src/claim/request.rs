@@ -40,7 +40,7 @@ pub enum Answer {
 
 impl ClaimOp {
     pub(crate) fn new(tenant: &Tenant, key: &[u8], fingerprint: Fingerprint) -> Self {
-        let (store, terms) = (tenant.store.for_claim(), tenant.store.0.terms(&tenant.name));
+        let (store, terms) = (tenant.store.clone(), tenant.store.0.terms(&tenant.name));
         Self {
             store,
             id: tenant.id(key),
