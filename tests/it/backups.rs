@@ -104,3 +104,21 @@ fn a_copy_that_format_1_left_unfinished_is_refused_untouched() {
     assert!(Store::open(&directory).unwrap_err().to_string().contains("unfinished"));
     assert!(files_in(&directory) == before);
 }
+
+#[test]
+fn a_backup_that_was_opened_under_a_clock_far_ahead_is_made_whole_again() {
+    let (store, directory, clock) =
+        (in_memory(Store::builder()), scratch(), onceward::ManualClock::new());
+    complete(&store.tenant("shop").unwrap(), "key", "done");
+    store.backup(&directory).blocking().unwrap();
+    clock.advance(1000 * HOUR);
+    assert_eq!(
+        Store::builder().clock(clock).open(&directory).unwrap().sweep().blocking().unwrap(),
+        1
+    );
+    assert_eq!(store.backup(&directory).blocking().unwrap(), 1);
+    assert_eq!(
+        result_of(&Store::open(&directory).unwrap().tenant("shop").unwrap(), "key").unwrap(),
+        b"done"
+    );
+}

@@ -240,3 +240,40 @@ fn a_damaged_store_of_format_1_is_refused_unchanged_and_can_be_salvaged() {
     let store = crate::fixtures::open(&copy, onceward_engine::Threads::Own).unwrap();
     assert_eq!(result_of(&store.tenant("journaled").unwrap(), "completed").unwrap(), b"yes");
 }
+
+#[test]
+fn a_rotten_record_that_was_replaced_does_not_keep_the_store_from_opening() {
+    let disk = SimDisk::new(0);
+    let store = on_simulated_disk(&disk).unwrap();
+    let tenant = store.tenant("shop").unwrap();
+    claimed(claim(&tenant, "key")).save_progress("half-way").blocking().unwrap();
+    store.sweep().blocking().unwrap();
+    onceward_testkit::recovered(claim(&tenant, "key")).complete("done").blocking().unwrap();
+    disk.kill();
+    rot(&disk, "results-", "half-way", 1);
+    assert_eq!(
+        result_of(&on_simulated_disk(&disk).unwrap().tenant("shop").unwrap(), "key").unwrap(),
+        b"done"
+    );
+}
+
+#[test]
+fn a_salvage_with_an_old_catalog_prefers_newer_results_and_keeps_removed_records_out() {
+    let disk = SimDisk::new(0);
+    let store = on_simulated_disk(&disk).unwrap();
+    let [tenant, purged] = ["shop", "purged"].map(|name| store.tenant(name).unwrap());
+    [&tenant, &purged].into_iter().for_each(|tenant| complete(tenant, "old", "kept"));
+    let owner = claimed(claim(&tenant, "key"));
+    purged.purge().blocking().unwrap();
+    let old_catalog = disk.contents("catalog");
+    owner.complete("done").blocking().unwrap();
+    drop((store, tenant, purged));
+    drop(on_simulated_disk(&disk).unwrap());
+    disk.replace("catalog", Some(&old_catalog));
+
+    let (copy, config) = (SimDisk::new(0), onceward_testkit::actions::small_salvage_config());
+    onceward_engine::salvage(disk, &copy, config, &(std::sync::Arc::new(|_, _| {}) as _)).unwrap();
+    let store = on_simulated_disk(&copy).unwrap();
+    assert_eq!(result_of(&store.tenant("shop").unwrap(), "key").unwrap(), b"done");
+    assert_eq!(result_of(&store.tenant("purged").unwrap(), "old"), None);
+}

@@ -135,3 +135,20 @@ fn a_resolved_key_keeps_a_long_ttl_of_its_own() {
     store.resolve(&read(), onceward::Resolution::Complete(b"done".into())).blocking().unwrap();
     assert_eq!(read().expires_at(), Some(clock.now() + 1000 * HOUR));
 }
+
+#[test]
+fn expiry_gives_the_disk_back_beside_long_lived_neighbours() {
+    let clock = ManualClock::new();
+    let store = embedded(Store::builder().ttl(HOUR).clock(clock.clone()));
+    store.set_policy("long", onceward::Policy::new().ttl(1000 * HOUR)).unwrap();
+    let [short, long] = ["short", "long"].map(|name| store.tenant(name).unwrap());
+    let disk_bytes = || store.sweep().blocking().and(store.stats().blocking()).unwrap().disk_bytes;
+    let empty = disk_bytes();
+    for round in 0..20 {
+        fill(&short, round * 1000..(round + 1) * 1000, &[7; 1000]);
+        fill(&long, round * 10..(round + 1) * 10, &[7; 1000]);
+    }
+    assert!(disk_bytes() > empty + 20_000_000);
+    clock.advance(HOUR);
+    assert!(disk_bytes() < empty + 2_000_000);
+}

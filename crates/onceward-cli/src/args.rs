@@ -53,9 +53,9 @@ pub(crate) enum Command {
     Sweep(Location),
     /// Check every checksum and cross-reference
     Verify { dir: PathBuf },
-    /// Copy a store into a new directory, which is itself a store
+    /// Copy a store into a new directory or an earlier backup. The copy is itself a store
     Backup { dir: PathBuf, dest: PathBuf },
-    /// Rewrite a store that is not in use, to give its free space back
+    /// Rewrite a store that is not in use, to erase removed records and give their space back
     Compact { dir: PathBuf },
     /// Write every live record, with its result, as JSON Lines. Table rows are left out
     Export {

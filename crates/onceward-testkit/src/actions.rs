@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
 use onceward::{ErrorKind, ManualClock, Record, Resolution, Result, Store, internal};
-use onceward_engine::{Config, Progress, Step, Threads};
+use onceward_engine::{Config, Progress, Step, Threads, format_version};
 
 use crate::damage::finish;
 use crate::disk::{Fault, SimDisk};
@@ -22,9 +22,10 @@ const HOUR: Duration = Duration::from_secs(3600);
 /// Is in each result and row of the tenant that is purged.
 const SECRET: &[u8] = b"private data";
 
+type Runs = fn() -> u64;
+
 /// Each runs one group of actions, and counts its runs.
-#[allow(clippy::type_complexity)]
-pub const ALL: [(&str, fn() -> u64); 5] = [
+pub const ALL: [(&str, Runs); 5] = [
     ("a migration", migration),
     ("a compaction", compaction),
     ("a later backup", later_backup),
@@ -207,6 +208,20 @@ pub fn migration() -> u64 {
     );
     let (expected, old_files) = (bench.read(&disk).expect("a healthy disk"), files(&disk));
     assert_eq!((expected.records.len(), expected.rows.len()), (18, 2));
+    // A second crash, early in the opening after the switch-over, must not bring format 1's header back.
+    let crash_again = |disk: &SimDisk| {
+        for operation in 0..24 {
+            let disk = disk.fork();
+            disk.reseed(disk.operations() + operation);
+            disk.plan(operation, Fault::Halt);
+            drop(bench.open(&disk));
+            disk.power_cut();
+            assert!(
+                format_version(&disk) == Some(2)
+                    || disk.contents("archive") == old_files["archive"]
+            );
+        }
+    };
     bench.cut_off(
         "a migration",
         &disk,
@@ -216,7 +231,9 @@ pub fn migration() -> u64 {
             // Format 1 wipes a directory that lacks these names.
             let now = files(disk);
             assert!(now.contains_key("journal") && now.contains_key("archive"));
-            if onceward_engine::format_version(&disk.fork()) == Some(1) {
+            if format_version(&disk.fork()) == Some(2) {
+                crash_again(disk);
+            } else {
                 assert!(
                     now["archive"] == old_files["archive"]
                         && now["journal"][8192..] == old_files["journal"][8192..]

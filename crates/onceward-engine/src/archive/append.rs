@@ -120,7 +120,7 @@ impl Appender {
             None => self.create(archive)?,
         };
         self.current.insert(window_end, file.number);
-        let (handle, written) = (archive.handle(&file)?, length(&file));
+        let (handle, written) = (archive.with_descriptor(|| archive.handle(&file))?, length(&file));
         Ok(tails.entry(file.number).or_insert(Tail { file, handle, window_end, written }))
     }
 

@@ -85,10 +85,7 @@ impl Archive {
         if let Some(handle) = &*file.handle.lock() {
             return Ok(handle.clone());
         }
-        let handle =
-            Arc::new(self.with_descriptor(|| {
-                NamedFile::open_existing(&*self.directory, &file.number.name())
-            })?);
+        let handle = Arc::new(NamedFile::open_existing(&*self.directory, &file.number.name())?);
         let mut open = self.open.lock();
         if file.handle.lock().replace(handle.clone()).is_none() {
             open.push_back(Arc::downgrade(file));
@@ -144,7 +141,7 @@ impl Archive {
         &self,
         file: &Pinned,
         entries: &[DirectoryEntry],
-        visit: &mut dyn FnMut(&DirectoryEntry, Result<(Record, &[u8])>) -> Result<()>,
+        visit: &mut impl FnMut(&DirectoryEntry, Result<(Record, &[u8])>) -> Result<()>,
     ) -> Result<()> {
         for run in entries.chunk_by(|one, next| one.end() == u64::from(next.location.offset)) {
             let start = u64::from(run[0].location.offset);

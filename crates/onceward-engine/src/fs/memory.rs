@@ -10,6 +10,7 @@ use super::{Directory, File, Lock};
 
 const PAGE_BYTES: usize = 4096;
 
+type Files = BTreeMap<String, Option<Arc<dyn File>>>;
 type CreateScratch = fn() -> io::Result<std::fs::File>;
 
 /// Files in memory, optionally on top of a directory that is only ever read.
@@ -20,7 +21,7 @@ pub struct MemoryDirectory {
     base: Option<Arc<dyn Directory>>,
     scratch: Option<CreateScratch>,
     /// What was opened or changed. `None` hides a file of the base.
-    files: Arc<Mutex<BTreeMap<String, Option<Arc<dyn File>>>>>,
+    files: Arc<Mutex<Files>>,
 }
 
 impl MemoryDirectory {

@@ -39,6 +39,8 @@ pub(crate) enum Thread {
     Callers(Caller),
     /// One that may wait for the disk, and that does not queue behind the key's other calls.
     Workers,
+    /// The one that opens the store. It applies writes whose conditions were met already.
+    Recovery,
 }
 
 /// An answer that must not be given before its ticket is durable.
@@ -168,7 +170,7 @@ impl Keyspace {
             return Ok(());
         };
         let hash = self.hash(write.id());
-        let found = self.find(hash, write.id(), Thread::Workers).map_err(Blocked::into_error)?;
+        let found = self.find(hash, write.id(), Thread::Recovery).map_err(Blocked::into_error)?;
         let usage = |record: Option<&Record>| record.map(Record::usage).unwrap_or_default();
         self.usage.lock().replace(
             write.id().tenant_prefix(),
@@ -221,7 +223,7 @@ impl Keyspace {
         let (mut places_read, mut archived) = (Vec::new(), Ok(None));
         loop {
             let mut shard = self.shards.lock(hash);
-            if thread != Thread::Workers && shard.queued.contains(&hash) {
+            if matches!(thread, Thread::Callers(_)) && shard.queued.contains(&hash) {
                 return Err(Blocked::NeedsWorker);
             }
             if let Some(Recent { number, ticket, record, .. }) =
@@ -262,10 +264,16 @@ impl Keyspace {
         thread: Thread,
     ) -> Result<Option<(Arc<Record>, Source, Place)>, Blocked> {
         let caller = if let Thread::Callers(caller) = thread { caller } else { Caller::Blocking };
-        let mut found = None;
+        let (mut found, mut damage) = (None, None);
         for (file, place) in candidates {
-            let (record, location) =
-                (self.archive.read(file, place, caller)?, place.location(file.number));
+            let location = place.location(file.number);
+            let record = match self.archive.read(file, place, caller) {
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    damage = Some(error);
+                    continue;
+                }
+                record => record?,
+            };
             let record = record.ok_or(Blocked::NeedsWorker)?;
             if record.id == *id
                 && found.replace((record.into(), Source::Archive(location), place)).is_some()
@@ -276,7 +284,11 @@ impl Keyspace {
                     .into());
             }
         }
-        Ok(found)
+        // A damaged record may be this key's, unless the key has another. Recovery is replacing it
+        // either way, so it stays in the index until it expires.
+        damage
+            .filter(|_| found.is_none() && thread != Thread::Recovery)
+            .map_or(Ok(found), |error| Err(error.into()))
     }
 
     /// Whether another archived record has the same hash as one that does.

@@ -72,7 +72,7 @@ impl Shard {
         {
             Some(recent) => *recent = new,
             None => {
-                drop(self.recent.insert_unique(widen(new.tag), new, |recent| widen(recent.tag)))
+                self.recent.insert_unique(widen(new.tag), new, |recent| widen(recent.tag));
             }
         }
     }

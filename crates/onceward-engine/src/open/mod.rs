@@ -78,7 +78,6 @@ pub(crate) fn open(
     let is_named =
         |number| archive.pin(FileSlot::of(number)).is_some_and(|file| file.number == number);
     layout::remove_leftovers(directory, is_named)?;
-    create::shut_out_format_1(directory, journal.store)?;
 
     // A new salt makes the ring's old groups invalid, once the first checkpoint has committed it.
     let capacity = meta.ring.capacity.max(config.journal_bytes.next_multiple_of(SECTOR_BYTES));
@@ -103,6 +102,10 @@ pub(crate) fn open(
     let upkeep = Upkeep::new(keyspace.clone(), catalog.clone(), meta, appender, schedule);
     let store = OpenStore { config, keyspace, catalog, upkeep };
     recover(&store, &meta, entries)?;
+    // Only now do both copies of a migrated journal's header say format 2.
+    let Keyspace { journal, reserve, .. } = &*store.keyspace;
+    reserve.cover(|| create::shut_out_format_1(directory, journal.file().store))?;
+    reserve.refill()?;
     Ok((store, lock))
 }
 

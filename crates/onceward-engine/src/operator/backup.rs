@@ -6,7 +6,7 @@
 use std::ops::{Bound, ControlFlow};
 use std::time::Duration;
 
-use onceward_core::{Error, ErrorKind, Result, codec};
+use onceward_core::{Error, ErrorKind, Result, Timestamp, codec};
 
 use super::verify::read_records;
 use super::{Progress, Verified};
@@ -82,6 +82,7 @@ fn not_its_backup(destination: &dyn Directory) -> Error {
 struct Copy<'a> {
     store: &'a OpenStore,
     view: View<'a>,
+    now: Timestamp,
     destination: &'a dyn Directory,
     progress: &'a Progress,
 }
@@ -93,7 +94,13 @@ impl<'a> Copy<'a> {
         progress: &'a Progress,
     ) -> Result<Self> {
         store.upkeep.checkpoint_all()?;
-        Ok(Self { store, view: store.upkeep.view()?, destination, progress })
+        Ok(Self {
+            store,
+            view: store.upkeep.view()?,
+            now: store.keyspace.clock.now(),
+            destination,
+            progress,
+        })
     }
 
     /// Copies the new records, and then makes `catalog` equal to the source's in one commit.
@@ -102,12 +109,12 @@ impl<'a> Copy<'a> {
         let mut records_done = 0;
         source.snapshot.each(Table::Files, &source.meta.digests, |key, value| {
             let length = codec::decode::<FileInfo>(value)?.length;
-            self.copy_file(FileNumber::from_key(key)?, length, (&old, &old_meta), &mut records_done)
+            self.copy_file(FileNumber::from_key(key)?, length, &old, &mut records_done)
         })?;
         layout::sync_names(self.destination)?;
 
         let mut verified = Verified::default();
-        meta.time = meta.time.max(source.meta.time);
+        meta.time = self.now;
         catalog.commit(meta, |update| {
             for table in Table::ALL {
                 old.each(table, &old_meta.digests, |key, _| {
@@ -130,7 +137,7 @@ impl<'a> Copy<'a> {
                         }
                         Table::Directory
                             if known.is_none()
-                                && is_swept(&DirectoryRow::decode(key, value)?, &old_meta) =>
+                                && self.has_expired(&DirectoryRow::decode(key, value)?) =>
                         {
                             return Ok(());
                         }
@@ -155,7 +162,7 @@ impl<'a> Copy<'a> {
         &self,
         number: FileNumber,
         length: u64,
-        (old, old_meta): (&Snapshot<'_>, &Meta),
+        old: &Snapshot<'_>,
         records_done: &mut u64,
     ) -> Result<()> {
         let old_info = old.get(Table::Files, &number.to_key())?;
@@ -182,7 +189,7 @@ impl<'a> Copy<'a> {
                     .get(Table::Directory, key)?
                     .map(|known| DirectoryRow::decode(key, &known))
                     .transpose()?;
-                if !known.map_or(is_swept(&row, old_meta), |known| is_later_state(&row, &known)) {
+                if !known.map_or(self.has_expired(&row), |known| is_later_state(&row, &known)) {
                     return Err(not_its_backup(self.destination));
                 }
             }
@@ -191,6 +198,11 @@ impl<'a> Copy<'a> {
             Ok(ControlFlow::Continue(()))
         })?;
         if old_length < length { file.resize(length).and_then(|()| file.sync()) } else { Ok(()) }
+    }
+
+    /// Such a row is not needed, and the backup may have swept it while somebody had it open.
+    fn has_expired(&self, row: &DirectoryRow) -> bool {
+        row.expires_at <= self.now
     }
 
     fn copy_row(&self, row: &DirectoryRow, file: &NamedFile) -> Result<()> {
@@ -208,11 +220,6 @@ impl<'a> Copy<'a> {
         )?;
         file.write_at(&bytes, row.start.offset.into())
     }
-}
-
-/// Whether the backup may have swept the row while somebody had it open.
-fn is_swept(row: &DirectoryRow, backup: &Meta) -> bool {
-    row.expires_at <= backup.time
 }
 
 /// Whether `row` lists the same records as `earlier`, some of which it may have removed since.

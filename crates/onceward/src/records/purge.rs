@@ -45,11 +45,8 @@ impl Tenant {
             let (mut purged, mut after, mut pace) = (Purged::default(), None, Pace(None));
             loop {
                 let page = tenant.export(after).start(caller).await?;
-                let (open, idle): (Vec<_>, Vec<_>) = page
-                    .records
-                    .into_iter()
-                    .partition(|record| record.status() == Status::InProgress);
-                purged.skipped += open.len() as u64;
+                let mut idle = page.records;
+                idle.retain(|record| record.status() != Status::InProgress);
                 for step in idle.chunks(STEP_RECORDS) {
                     pace.pause().await;
                     // All are submitted before any is awaited, so that they share a sync.
@@ -61,16 +58,18 @@ impl Tenant {
                         )
                     };
                     for removal in step.iter().map(remove).collect::<Vec<_>>() {
-                        match removal.await? {
-                            Swapped::Applied(_) => purged.records += 1,
-                            Swapped::Refused(seen) => {
-                                purged.skipped += u64::from(seen.record.is_some())
-                            }
-                        }
+                        purged.records += u64::from(matches!(removal.await?, Swapped::Applied(_)));
                     }
                 }
                 let Some(next) = page.next else { break };
                 after = Some(next);
+            }
+            // A listing can miss a record that changes meanwhile, so what is left is counted afresh.
+            let mut left = Some(None);
+            while let Some(after) = left {
+                let page = tenant.export(after).start(caller).await?;
+                purged.skipped += page.records.len() as u64;
+                left = page.next.map(Some);
             }
             while tenant.store.tables().is_ok() {
                 pace.pause().await;

@@ -5,13 +5,12 @@ mod source;
 
 use std::time::Duration;
 
-use onceward_core::{Error, ErrorKind, Result, Timestamp, codec};
+use onceward_core::{Error, ErrorKind, Result};
 use source::Source;
 
 use super::Progress;
 use crate::base::config::Config;
 use crate::catalog::Table;
-use crate::format::entry::{Entry, Subject};
 use crate::fs::{Directory, MemoryDirectory, in_directory};
 use crate::open::layout::{self, Contents};
 use crate::open::{self, Purpose};
@@ -68,18 +67,6 @@ pub fn salvage(
     let time = source.meta.map(|meta| meta.time).unwrap_or_default();
     let meta = open::new_meta(&config, open::new_hash_seed(&config)?, time)?;
     open::create(destination, &config, Purpose::Copy, meta, |loader| {
-        if !source.is_format_1 {
-            source.each_intact(
-                Table::Claims,
-                "claims that were open",
-                &mut report,
-                |_, claim| {
-                    let subject = Some(Subject::Put(codec::decode(claim)?));
-                    loader.add_newer(Entry { at: Timestamp::default(), subject, rows: Vec::new() });
-                    Ok(())
-                },
-            )?;
-        }
         entries.into_iter().for_each(|entry| loader.add_newer(entry));
         records::copy(&mut source, loader, &mut report, progress)?;
         source.each_intact(

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::{Salvaged, Source};
 use crate::archive::Archive;
 use crate::catalog::{Table, v1};
-use crate::format::directory::DirectoryRow;
+use crate::format::directory::{DirectoryRow, Kind};
 use crate::format::frame::{self, FRAME_HEAD_BYTES, Location};
 use crate::fs::NamedFile;
 use crate::open::Loader;
@@ -20,7 +20,14 @@ pub(super) fn copy(
     report: &mut Salvaged,
     progress: &Progress,
 ) -> Result<()> {
-    let (total, mut found) = (source.meta.map_or(0, |meta| meta.records), 0);
+    let mut claims = BTreeMap::new();
+    if !source.is_format_1 {
+        source.each_intact(Table::Claims, "claims that were open", report, |id, claim| {
+            codec::decode(claim).map(|claim: Record| drop(claims.insert(id.to_vec(), claim)))
+        })?;
+    }
+    let claims: Vec<_> = claims.into_values().collect();
+    let (total, mut found) = (source.meta.map_or(0, |meta| meta.records) + claims.len() as u64, 0);
     let mut add = |record| {
         found += 1;
         progress(found, total);
@@ -33,11 +40,12 @@ pub(super) fn copy(
         || source.check(Table::Directory).is_err()
     {
         report.losses.push(
-            "the directory of records: keys that were purged or forgotten may be back".into(),
+            "the directory of records: some that were removed or replaced may be back".into(),
         );
-        from_files_alone(source, &mut add)?;
+        from_files(source, &claims, &mut add)?;
     } else {
         from_directory(source, report, &mut add)?;
+        claims.into_iter().try_for_each(add)?;
     }
     report.lost_records = total.saturating_sub(found);
     if report.lost_records > 0 {
@@ -71,18 +79,32 @@ fn from_directory(source: &mut Source<'_>, report: &mut Salvaged, add: Add<'_>) 
     Ok(())
 }
 
-/// Without the directory nothing says which records were replaced, so each key's newest counts.
-fn from_files_alone(source: &Source<'_>, add: Add<'_>) -> Result<()> {
+/// Without a whole directory it is not certain which records were replaced, so each key's newest counts.
+fn from_files(source: &mut Source<'_>, claims: &[Record], add: Add<'_>) -> Result<()> {
+    let mut removed = BTreeSet::new();
+    source.each_intact(Table::Directory, "", &mut Salvaged::default(), |key, value| {
+        let entries = DirectoryRow::decode(key, value)?.entries.into_iter();
+        removed.extend(
+            entries.filter(|entry| entry.kind == Kind::Removed).map(|entry| entry.location),
+        );
+        Ok(())
+    })?;
+    let each_record = |visit: &mut dyn FnMut(Location, Record) -> Result<()>| {
+        claims.iter().try_for_each(|claim| visit(Location::default(), claim.clone()))?;
+        each_intact_frame(source, &mut |location, record| {
+            if removed.contains(&location) { Ok(()) } else { visit(location, record) }
+        })
+    };
     let mut newest = HashMap::new();
     let rank = |record: &Record, location| {
         (record.written_at, record.attempt, record.result().is_some(), location)
     };
-    each_intact_frame(source, &mut |location, record| {
+    each_record(&mut |location, record| {
         let best = newest.entry(xxh3_128(record.id.as_bytes())).or_insert(rank(&record, location));
         *best = rank(&record, location).max(*best);
         Ok(())
     })?;
-    each_intact_frame(source, &mut |location, record| {
+    each_record(&mut |location, record| {
         let is_newest =
             newest.get(&xxh3_128(record.id.as_bytes())) == Some(&rank(&record, location));
         if is_newest { add(record) } else { Ok(()) }
