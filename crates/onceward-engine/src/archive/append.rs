@@ -17,8 +17,8 @@ use crate::fs::{NamedFile, SECTOR_BYTES, in_directory};
 /// A write of about this size stays in the processor's cache.
 const WRITE_BYTES: usize = 256 << 10;
 /// The journal's syncs queue behind the archive's, at the device and for a core. Syncing after this
-/// many records keeps each wait short.
-const SYNC_RECORDS: usize = 512;
+/// many records, at the end of a write, keeps each wait short.
+const SYNC_RECORDS: usize = 64;
 /// Bounds the memory of whoever reads all the records of a row.
 const ROW_BYTES_MAX: u64 = 4 << 20;
 
