@@ -119,3 +119,20 @@ fn an_open_store_follows_its_directory_when_that_is_renamed() {
         b"moved"
     );
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_store_of_hundreds_of_files_keeps_few_of_them_open() {
+    let directory = scratch();
+    let files = onceward_engine::fs::OsDirectory::new(directory.path());
+    let open = || {
+        onceward::internal::open_in(&Store::builder(), &files, |config| config.file_bytes_max = 1)
+    };
+    fill(&open().unwrap().tenant("shop").unwrap(), 0..300, b"done");
+    let tenant = open().unwrap().tenant("shop").unwrap();
+    assert!((0..300u64).all(|key| result_of(&tenant, key.to_be_bytes()).is_some()));
+    let links =
+        fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
+    let descriptors = links.filter(|link| link.starts_with(&directory)).count();
+    assert!(files_in(&directory).len() > 300 && (96..110).contains(&descriptors), "{descriptors}");
+}

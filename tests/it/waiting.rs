@@ -54,7 +54,7 @@ fn a_waiter_that_leaves_does_not_strand_the_others() {
 
 #[test]
 fn a_waiter_gets_the_result_of_an_owner_that_completes_during_a_close() {
-    for completes in [true, false] {
+    for ending in ["complete", "release", "abandon"] {
         let store = Store::in_memory().unwrap();
         let tenant = store.tenant("shop").unwrap();
         let owner = claimed(claim(&tenant, "key"));
@@ -65,11 +65,17 @@ fn a_waiter_gets_the_result_of_an_owner_that_completes_during_a_close() {
         assert!(poll_once(&mut close).is_pending());
         std::thread::scope(|scope| {
             let closed = scope.spawn(|| internal::block_on(close));
-            if completes { owner.complete("done") } else { owner.release() }.blocking().unwrap();
+            match ending {
+                "complete" => owner.complete("done").blocking().unwrap(),
+                "release" => owner.release().blocking().unwrap(),
+                _ => drop(owner),
+            }
             for outcome in internal::block_on(futures_util::future::join_all(waiters)) {
                 match outcome {
                     Ok(Outcome::Completed(stored)) => assert_eq!(stored.bytes(), b"done"),
-                    other => assert!(!completes && other.unwrap_err().kind() == ErrorKind::Closed),
+                    other => assert!(
+                        ending != "complete" && other.unwrap_err().kind() == ErrorKind::Closed
+                    ),
                 }
             }
             closed.join().unwrap().unwrap();
