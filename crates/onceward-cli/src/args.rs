@@ -95,6 +95,9 @@ pub(crate) struct Location {
     /// The PostgreSQL table or the Redis prefix, if it is not the default
     #[arg(long, value_name = "NAME")]
     pub(crate) namespace: Option<String>,
+    /// A PEM file of root certificates to check the server against, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    pub(crate) root_certificates: Option<PathBuf>,
     /// The store's limit on results, if it was raised. A running service applies its own
     #[arg(long, value_name = "BYTES")]
     pub(crate) max_result_bytes: Option<usize>,
@@ -102,7 +105,7 @@ pub(crate) struct Location {
 
 impl From<PathBuf> for Location {
     fn from(store: PathBuf) -> Self {
-        Self { store, namespace: None, max_result_bytes: None }
+        Self { store, namespace: None, root_certificates: None, max_result_bytes: None }
     }
 }
 

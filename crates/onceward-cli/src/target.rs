@@ -47,7 +47,7 @@ impl Target {
             builder = builder.max_result_bytes(bytes);
         }
         if let Some(url) = location.store.to_str().filter(|text| text.contains("://")) {
-            return connect(url, location.namespace.as_deref(), access, builder).map(Self::Opened);
+            return connect(url, location, access, builder).map(Self::Opened);
         }
         directory(&location.store)?;
         if let Some(client) = Client::connect(&location.store)? {
@@ -150,16 +150,24 @@ pub(crate) fn wrong_answer() -> Failure {
     Exit::Failed.because("the service answered another question")
 }
 
-fn connect(url: &str, namespace: Option<&str>, access: Access, store: Builder) -> Result<Store> {
+fn connect(url: &str, location: &Location, access: Access, store: Builder) -> Result<Store> {
+    let read = |path: &Path| {
+        std::fs::read(path)
+            .map_err(|error| Exit::Usage.because(format!("cannot read {path:?}: {error}")))
+    };
+    let roots = location.root_certificates.as_deref().map(read).transpose()?.into_iter();
+    let namespace = location.namespace.iter();
     let connecting = if url.starts_with("postgres") {
         let builder =
             onceward_postgres::builder(url).store(store).create_table(access == Access::Create);
-        namespace.into_iter().fold(builder, |builder, table| builder.table(table)).connect()
+        let builder = roots.fold(builder, |builder, pem| builder.root_certificates(pem));
+        namespace.fold(builder, |builder, table| builder.table(table)).connect()
     } else {
         // Only an import adds keys that eviction could lose.
         let builder = onceward_redis::builder(url).store(store);
-        let builder = if access == Access::Create { builder } else { builder.allow_eviction() };
-        namespace.into_iter().fold(builder, |builder, prefix| builder.prefix(prefix)).connect()
+        let builder = if access == Access::Create { builder } else { builder.report_eviction() };
+        let builder = roots.fold(builder, |builder, pem| builder.root_certificates(pem));
+        namespace.fold(builder, |builder, prefix| builder.prefix(prefix)).connect()
     };
     Ok(connecting.blocking()?)
 }

@@ -60,6 +60,13 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
         None
     }
 
+    /// Extends the leases of open claims. Nothing waits for a renewal, so it may overtake other
+    /// calls or be left out. The reply only tells the caller when to send more.
+    fn renew(&self, renewals: Vec<Swap>) -> Reply<()> {
+        renewals.into_iter().for_each(|swap| drop(self.swap(swap, Caller::Async)));
+        ready(Ok(()))
+    }
+
     /// The callers' own tables, if this backend has them.
     fn tables(&self) -> Option<&dyn TableBackend> {
         None

@@ -38,6 +38,9 @@ struct Args {
     /// On a shared store, how long after a replica dies its claims count as abandoned
     #[arg(long, default_value_t = 10)]
     lease_seconds: u64,
+    /// On Redis, how many of the server's replicas must have each write
+    #[arg(long, default_value_t = 0)]
+    redis_replicas: u8,
 }
 
 #[derive(Deserialize)]
@@ -100,8 +103,9 @@ async fn balance(State(totals): State<Totals>, headers: HeaderMap) -> Result<Res
 async fn open(args: &Args) -> onceward::Result<Store> {
     let lease = Duration::from_secs(args.lease_seconds);
     match args.data.split_once("://") {
-        Some(("redis" | "rediss", _)) => {
-            onceward_redis::builder(&args.data).lease(lease).connect().await
+        Some((scheme, _)) if scheme.starts_with("redis") => {
+            let replicas = onceward_redis::Replicas::Received(args.redis_replicas);
+            onceward_redis::builder(&args.data).lease(lease).wait_for(replicas).connect().await
         }
         Some(_) => onceward_postgres::builder(&args.data).lease(lease).connect().await,
         None => {

@@ -1,7 +1,5 @@
 //! One request's way: find its key, claim it, run the handler, store the response.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use http::{Response, request, response};
 use onceward::internal::{self, Answer};
@@ -13,16 +11,12 @@ use crate::disposition::Observed;
 use crate::fingerprint::{Format1, request_fingerprint};
 use crate::layer::Settings;
 use crate::problem::Problem;
-use crate::{Disposition, canonical, key, stored};
+use crate::{Completion, Disposition, canonical, key, stored};
 
 pub(crate) enum Admitted {
     Run(Claim, Bytes),
     Replay(Response<Body>),
 }
-
-/// In a request's extensions beside its [`Attempt`]: the layer that holds the claim.
-#[derive(Clone)]
-pub(crate) struct ClaimedBy(pub(crate) Arc<Settings>);
 
 impl Settings {
     /// `None` if the request passes through.
@@ -41,7 +35,9 @@ impl Settings {
 
     /// Whether an outer layer holds this very key, and acts as this one would.
     fn is_claimed_outside(&self, parts: &request::Parts, key: &str) -> Result<bool, Problem> {
-        let Some(ClaimedBy(outer)) = parts.extensions.get() else { return Ok(false) };
+        let Some(Completion { settings: outer, .. }) = parts.extensions.get() else {
+            return Ok(false);
+        };
         let Some(id) = parts.extensions.get::<Attempt>().map(internal::claimed_id) else {
             return Ok(false);
         };
@@ -136,15 +132,14 @@ impl Settings {
         parts: &response::Parts,
         body: Body,
     ) -> Body {
-        let chosen = parts.extensions.get::<Disposition>().copied();
         let attempt = internal::attempt(&claim);
         let log = |error| {
             contain(|| {
                 tracing::error!(target: "onceward", %error, ?attempt, "a response was sent, but its key was not settled");
             });
         };
-        let disposition = chosen
-            .or_else(|| self.classify.as_ref().map(|classify| classify(parts)))
+        let disposition = self
+            .chosen_disposition(parts)
             .unwrap_or_else(move || observed.disposition(parts.status));
         let store_result = match disposition {
             Disposition::Complete => Claim::complete,
@@ -155,30 +150,40 @@ impl Settings {
             }
             Disposition::Abandon => return body,
         };
-        let result_bytes_max = internal::max_result_bytes(&self.store);
-        let body = body.buffer(self.response_bytes_max.min(result_bytes_max)).await;
+        let body = body.buffer(self.stored_body_bytes_max()).await;
         self.background.note_response(body.data.len());
-        let whole = |trailers| {
-            Some(stored::whole(parts.status, &parts.headers, &body.data, trailers, self.cookies))
-        };
-        let whole = match &body.tail {
-            Tail::Nothing => whole(None),
-            Tail::Trailers(trailers) => whole(Some(trailers)),
-            Tail::Unread(_) => None,
-            Tail::Broken(error) => {
-                contain(|| {
-                    tracing::error!(target: "onceward", %error, ?attempt, "a response broke off, so its outcome is unknown");
-                });
-                return body;
-            }
-        };
-        let result: Vec<u8> = whole.filter(|whole| whole.len() <= result_bytes_max).unwrap_or_else(|| {
+        if let Tail::Broken(error) = &body.tail {
             contain(|| {
-tracing::warn!(target: "onceward", ?attempt, "a response is too large to be replayed");
-});
+                tracing::error!(target: "onceward", %error, ?attempt, "a response broke off, so its outcome is unknown");
+            });
+            return body;
+        }
+        let result = self.encode(parts, &body).unwrap_or_else(|| {
+            contain(|| tracing::warn!(target: "onceward", ?attempt, "a response is too large to be replayed"));
             stored::too_large(parts.status)
         });
         store_result(claim, result).await.unwrap_or_else(log);
         body
+    }
+
+    /// What the handler or the classifier asks for.
+    pub(crate) fn chosen_disposition(&self, parts: &response::Parts) -> Option<Disposition> {
+        let of_handler = parts.extensions.get::<Disposition>().copied();
+        of_handler.or_else(|| self.classify.as_ref().map(|classify| classify(parts)))
+    }
+
+    pub(crate) fn stored_body_bytes_max(&self) -> usize {
+        self.response_bytes_max.min(internal::max_result_bytes(&self.store))
+    }
+
+    /// The result that replays a response, if its body is all in memory and it fits the store.
+    pub(crate) fn encode(&self, parts: &response::Parts, body: &Body) -> Option<Vec<u8>> {
+        let trailers = match &body.tail {
+            Tail::Nothing => None,
+            Tail::Trailers(trailers) => Some(&**trailers),
+            Tail::Unread(_) | Tail::Broken(_) => return None,
+        };
+        Some(stored::whole(parts.status, &parts.headers, &body.data, trailers, self.cookies))
+            .filter(|result| result.len() <= internal::max_result_bytes(&self.store))
     }
 }

@@ -32,13 +32,15 @@
 //! | a retry after a crash, a panic or a time-out inside the layer | 500, and the handler does not run |
 //! | quota reached; store unavailable or overloaded | 429; 503 |
 //!
-//! The handler finds its [`onceward::Attempt`] in the request's extensions. Put authentication,
-//! compression and time-outs outside this layer. On a tokio runtime, a handler that has started
-//! runs to its end even if the client leaves.
+//! The handler finds its [`onceward::Attempt`] in the request's extensions, and a [`Completion`] to
+//! commit its own data together with its response. Put authentication, compression and time-outs
+//! outside this layer. On a tokio runtime, a handler that has started runs to its end even if the
+//! client leaves.
 
 mod background;
 mod body;
 mod canonical;
+mod completion;
 mod disposition;
 mod exchange;
 mod fingerprint;
@@ -50,6 +52,7 @@ mod service;
 mod stored;
 
 pub use body::Body;
+pub use completion::Completion;
 pub use disposition::Disposition;
 pub use fingerprint::request_fingerprint;
 pub use future::ResponseFuture;

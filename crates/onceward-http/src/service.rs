@@ -13,8 +13,9 @@ use tower_service::Service;
 
 use crate::background::Cost;
 use crate::body::{Body, BoxError};
+use crate::completion::{ClaimSlot, Completion};
 use crate::disposition::Observed;
-use crate::exchange::{Admitted, ClaimedBy};
+use crate::exchange::Admitted;
 use crate::future::ResponseFuture;
 use crate::layer::Settings;
 use crate::problem::Problem;
@@ -60,7 +61,9 @@ where
                 Err(problem) => return ControlFlow::Break(Ok(settings.refuse(problem))),
             };
             parts.extensions.insert(onceward::internal::attempt(&claim));
-            parts.extensions.insert(ClaimedBy(settings.clone()));
+            let slot = Arc::new(ClaimSlot::new(Some(claim)));
+            let claim = Arc::downgrade(&slot);
+            parts.extensions.insert(Completion { settings: settings.clone(), claim });
             let cost = Cost { background: settings.background.clone(), request_bytes: body.len() };
             let on_panic = settings.clone();
             // Each path that stores nothing and releases nothing drops the claim, which abandons it.
@@ -76,7 +79,11 @@ where
                     .await?
                 };
                 let (parts, body) = response.into_parts();
-                let body = settings.settle(claim, observed, &parts, Body::new(body)).await;
+                let (unsettled, body) = (slot.lock().take(), Body::new(body));
+                let body = match unsettled {
+                    Some(claim) => settings.settle(claim, observed, &parts, body).await,
+                    None => body,
+                };
                 Ok(Response::from_parts(parts, body))
             };
             let run = AssertUnwindSafe(run).catch_unwind().map(move |ran| {

@@ -1,57 +1,124 @@
+//! What `sslmode` and its neighbours ask for.
+
 use std::sync::Arc;
 
-use onceward::{Error, ErrorKind, Result};
+use onceward::Result;
+use onceward_remote::tls::{certificates, invalid, provider, roots};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use tokio_postgres::config::SslMode;
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-pub(crate) enum Trust<'a> {
-    /// As libpq's `prefer`. Whoever could forge a certificate could as well refuse TLS.
-    Anyone,
-    System,
-    Pem(&'a [u8]),
+use crate::connection_string::{self, Parameters};
+
+pub(crate) struct Tls {
+    pub(crate) mode: SslMode,
+    /// `None` if TLS is off.
+    pub(crate) connector: Option<MakeRustlsConnect>,
 }
 
-pub(crate) fn connector(trust: Trust<'_>) -> Result<MakeRustlsConnect> {
-    let invalid =
-        |cause: String| Error::new(ErrorKind::InvalidInput, format!("cannot set up TLS: {cause}"));
-    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
-    let anyone = Anyone(provider.signature_verification_algorithms);
-    let config =
-        ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let config = config.map_err(|error| invalid(error.to_string()))?;
-    let certificates = match trust {
-        Trust::Anyone => {
-            let config = config.dangerous().with_custom_certificate_verifier(Arc::new(anyone));
-            return Ok(MakeRustlsConnect::new(config.with_no_client_auth()));
-        }
-        Trust::System => rustls_native_certs::load_native_certs().certs,
-        Trust::Pem(pem) => (CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>())
-            .map_err(|error| invalid(error.to_string()))?,
-    };
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(certificates);
-    if roots.is_empty() {
-        return Err(invalid("no root certificate was found".into()));
+/// How much of the server's certificate is checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Check {
+    Nothing,
+    Issuer,
+    IssuerAndName,
+}
+
+fn read(parameter: &str, path: &str) -> Result<Vec<u8>> {
+    std::fs::read(path)
+        .map_err(|error| invalid(format!("cannot read {parameter} {path:?}: {error}")))
+}
+
+impl Tls {
+    /// Takes its parameters out. `own_roots` are the builder's.
+    pub(crate) fn new(parameters: &mut Parameters, own_roots: Option<Vec<u8>>) -> Result<Self> {
+        let (ssl, root_file) = (parameters.take("ssl")?, parameters.take("sslrootcert")?);
+        let identity = (parameters.take("sslcert")?, parameters.take("sslkey")?);
+        let uses_system_roots = root_file.as_deref() == Some("system");
+        let root_file = root_file.filter(|_| !uses_system_roots);
+        let is_implied = uses_system_roots || matches!(ssl.as_deref(), Some("true" | "1"));
+        let asked = parameters.take("sslmode")?;
+        let (mode, check) =
+            match asked.as_deref().unwrap_or(if is_implied { "require" } else { "prefer" }) {
+                "verify-ca" => (SslMode::Require, Check::Issuer),
+                "disable" | "allow" | "prefer" | "require" | "no-verify" if own_roots.is_some() => {
+                    (SslMode::Require, Check::IssuerAndName)
+                }
+                "disable" => return Ok(Self { mode: SslMode::Disable, connector: None }),
+                "allow" | "prefer" if root_file.is_some() => (SslMode::Prefer, Check::Issuer),
+                // Whoever could forge a certificate could as well refuse TLS.
+                "allow" | "prefer" => (SslMode::Prefer, Check::Nothing),
+                "no-verify" => (SslMode::Require, Check::Nothing),
+                "require" if root_file.is_some() => (SslMode::Require, Check::Issuer),
+                "require" | "verify-full" => (SslMode::Require, Check::IssuerAndName),
+                _ => return Err(connection_string::invalid("invalid value for option `sslmode`")),
+            };
+        let roots = match (own_roots, root_file) {
+            _ if check == Check::Nothing => RootCertStore::empty(),
+            (Some(pem), _) => roots(certificates(&pem)?)?,
+            (None, Some(path)) => roots(certificates(&read("sslrootcert", &path)?)?)?,
+            (None, None) => roots(rustls_native_certs::load_native_certs().certs)?,
+        };
+        let provider = provider()?;
+        let verifier =
+            Verifier { check, roots, algorithms: provider.signature_verification_algorithms };
+        let config =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let config = config
+            .map_err(invalid)?
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        let mut config = match identity {
+            (None, None) => config.with_no_client_auth(),
+            (Some(chain), Some(key)) => {
+                let key = PrivateKeyDer::from_pem_slice(&read("sslkey", &key)?).map_err(invalid)?;
+                let chain = certificates(&read("sslcert", &chain)?)?;
+                config.with_client_auth_cert(chain, key).map_err(invalid)?
+            }
+            _ => return Err(invalid("sslcert and sslkey go together")),
+        };
+        // `sslnegotiation=direct` needs it, and libpq always sends it.
+        config.alpn_protocols = vec![b"postgresql".into()];
+        Ok(Self { mode, connector: Some(MakeRustlsConnect::new(config)) })
     }
-    Ok(MakeRustlsConnect::new(config.with_root_certificates(roots).with_no_client_auth()))
 }
 
 #[derive(Debug)]
-struct Anyone(WebPkiSupportedAlgorithms);
+struct Verifier {
+    check: Check,
+    roots: RootCertStore,
+    algorithms: WebPkiSupportedAlgorithms,
+}
 
-impl ServerCertVerifier for Anyone {
+impl ServerCertVerifier for Verifier {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer<'_>,
-        _: &[CertificateDer<'_>],
-        _: &ServerName<'_>,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
         _: &[u8],
-        _: UnixTime,
+        now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
+        if self.check != Check::Nothing {
+            let (parsed, algorithms) =
+                (ParsedCertificate::try_from(certificate)?, self.algorithms.all);
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &self.roots,
+                intermediates,
+                now,
+                algorithms,
+            )?;
+            if self.check == Check::IssuerAndName {
+                verify_server_name(&parsed, name)?;
+            }
+        }
         Ok(ServerCertVerified::assertion())
     }
 
@@ -61,7 +128,7 @@ impl ServerCertVerifier for Anyone {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, certificate, signature, &self.0)
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -70,10 +137,10 @@ impl ServerCertVerifier for Anyone {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, certificate, signature, &self.0)
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.0.supported_schemes()
+        self.algorithms.supported_schemes()
     }
 }

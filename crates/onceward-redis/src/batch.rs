@@ -4,11 +4,13 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::join_all;
 use onceward_core::{Expect, RecordId, Seen, Swap, Swapped, Timestamp, Write};
 use onceward_remote::{Fault, Lane, Tried};
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 
-use crate::connection::{Link, Node, Slot};
+use crate::address::Link;
+use crate::connection::{Node, Slot};
 use crate::script::strange_reply;
 use crate::server::Redis;
 use crate::value::{self, Head};
@@ -52,7 +54,7 @@ impl Redis {
             set.arg("SET").arg(&name).arg(value).arg("NX").arg("GET").arg(expiry.option());
             let mut expiry = Cmd::with_capacity(2, name.len() + 16);
             expiry.arg("PEXPIRETIME").arg(name);
-            pipeline.add_command(set).add_command(expiry);
+            pipeline.add_command(expiry).add_command(set);
         }
         for run in runs.clone() {
             pipeline.add_command(self.held_command(run));
@@ -61,7 +63,7 @@ impl Redis {
             .first()
             .filter(|_| is_cluster)
             .map_or(Slot(0), |swap| self.prefix.slot(swap.write.id()));
-        let replies = match self.connector.send_all(pipeline, Node::OfSlot(slot)).await {
+        let replies = match self.connector.write_all(pipeline, Node::OfSlot(slot)).await {
             Ok(replies) => replies,
             Err(fault) if !is_cluster => return Err(fault),
             Err(fault) => {
@@ -82,10 +84,31 @@ impl Redis {
             (0..run.len()).map(|index| digits.get(index) == Some(&b'1'))
         });
         let settle = |swap: &&Swap| match is_fresh_claim(swap) {
-            true => claimed(swap.write.id(), of_claims.next()?, now),
+            // Only `swap.lua` makes sure that the replicas have the record in the way.
+            true => claimed(swap.write.id(), of_claims.next()?, now).filter(|swapped| {
+                matches!(swapped, Swapped::Applied(_)) || self.connector.replicas.is_none()
+            }),
             false => written.next()?.then_some(Swapped::Applied(now)),
         };
         Ok(swaps.iter().map(settle).collect())
+    }
+
+    pub(crate) async fn renew_together(&self, renewals: &[Swap]) -> Tried<()> {
+        let mut by_lane = BTreeMap::<_, Vec<_>>::new();
+        for renewal in renewals {
+            by_lane.entry(self.lane_of(renewal)).or_default().push(renewal);
+        }
+        let renew = async |(lane, mut renewals): (Option<Lane>, Vec<&Swap>)| {
+            if lane.is_some() {
+                let mut settled = self.swap_together(&renewals).await?.into_iter();
+                renewals.retain(|_| settled.next().flatten().is_none());
+            }
+            let alone = join_all(renewals.iter().map(|renewal| self.swap_alone(renewal))).await;
+            // One that is refused concerns no other.
+            let mut faults = alone.into_iter().filter_map(Result::err);
+            faults.find(|fault| !matches!(fault, Fault::Refused(_))).map_or(Ok(()), Err)
+        };
+        join_all(by_lane.into_iter().map(renew)).await.into_iter().collect()
     }
 
     fn held_command(&self, swaps: &[&Swap]) -> Cmd {
@@ -121,12 +144,13 @@ fn time(reply: &Value) -> Tried<Timestamp> {
     Ok(Timestamp::from_micros(seconds * 1_000_000 + micros))
 }
 
-/// `now` is from just before the `SET`, and the expiry from just after. That will do for a record
-/// that was finished by then, but only `swap.lua` can judge a lease, or a record that is changing.
+/// `now` and the expiry are from just before the `SET`. So the expiry is that of the record that it
+/// met, or else that record is newer than both and cannot have expired. That will do for a finished
+/// record, but only `swap.lua` can judge a lease.
 fn claimed(id: &RecordId, replies: &[Value], now: Timestamp) -> Option<Swapped> {
     let (old, expires_ms) = match replies {
-        [Value::Nil, _] => return Some(Swapped::Applied(now)),
-        [Value::BulkString(old), Value::Int(expires_ms)] => (old, *expires_ms),
+        [_, Value::Nil] => return Some(Swapped::Applied(now)),
+        [Value::Int(expires_ms), Value::BulkString(old)] => (old, *expires_ms),
         _ => return None,
     };
     let is_settled = |head: &Head| !head.is_unfinished() && head.written_at() <= now;
@@ -142,7 +166,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_replay_is_not_paired_with_the_expiry_of_a_later_write() {
+    fn an_expiry_that_cannot_be_the_records_own_gives_no_replay() {
         let (id, written_at) =
             (TenantName::new("shop").unwrap().id(b"key"), Timestamp::from_micros(1_000_000));
         let (value, expiry) = value::of(&Write::Restore(Record {
@@ -157,13 +181,13 @@ mod tests {
         }));
         let seen_with_expiry_later_by = |ms: i64| {
             let expires_ms = i64::try_from(expiry.option().1).unwrap() + ms;
-            let replies = [Value::BulkString(value.clone()), Value::Int(expires_ms)];
+            let replies = [Value::Int(expires_ms), Value::BulkString(value.clone())];
             match claimed(&id, &replies, written_at + Span::from_micros(5_000))? {
                 Swapped::Refused(seen) => Some(seen.record.unwrap().written_at),
                 Swapped::Applied(_) => panic!("the key was taken"),
             }
         };
         assert_eq!(seen_with_expiry_later_by(0), Some(written_at));
-        assert_eq!(seen_with_expiry_later_by(6), None);
+        assert_eq!([6, -60_000].map(seen_with_expiry_later_by), [None, None]);
     }
 }

@@ -4,9 +4,12 @@ use std::time::Duration;
 use onceward::{Op, Store};
 use onceward_remote::Settings;
 
+use crate::Replicas;
+use crate::address::Address;
+use crate::check::Eviction;
 use crate::connection::Connector;
 use crate::names::Prefix;
-use crate::server::{Eviction, Redis};
+use crate::server::Redis;
 
 /// The settings of a store on Redis or Valkey. Give every replica the same.
 ///
@@ -25,13 +28,22 @@ pub struct Builder {
     urls: Vec<String>,
     prefix: String,
     eviction: Eviction,
+    replicas: Option<Replicas>,
+    root_certificates: Option<Vec<u8>>,
     settings: Settings,
 }
 
 impl Builder {
     pub(crate) fn new(url: &str) -> Self {
         let (prefix, eviction) = ("onceward".into(), Eviction::Refused);
-        Self { urls: vec![url.into()], prefix, eviction, settings: Settings::default() }
+        Self {
+            urls: vec![url.into()],
+            prefix,
+            eviction,
+            replicas: None,
+            root_certificates: None,
+            settings: Settings::default(),
+        }
     }
 
     /// The store's TTLs, quotas and limits. Its settings for a directory have no effect here.
@@ -58,8 +70,28 @@ impl Builder {
         Self { eviction: Eviction::Allowed, ..self }
     }
 
+    /// For onceward's own tool: accepts such a server, and has its health say so.
+    #[doc(hidden)]
+    pub fn report_eviction(self) -> Self {
+        Self { eviction: Eviction::Reported, ..self }
+    }
+
+    /// Acknowledges a write, and replays a result, only once this many of the server's replicas
+    /// have it. A failover to one of those then loses nothing that was acknowledged.
+    ///
+    /// While too few replicas answer, calls fail as unavailable. A primary that has failed is no
+    /// replica of the new one, so run one more replica than you wait for.
+    pub fn wait_for(self, replicas: Replicas) -> Self {
+        Self { replicas: Some(replicas).filter(|replicas| replicas.count() > 0), ..self }
+    }
+
+    /// Trusts these PEM certificates in place of the system's. The URL must ask for TLS.
+    pub fn root_certificates(self, pem: impl Into<Vec<u8>>) -> Self {
+        Self { root_certificates: Some(pem.into()), ..self }
+    }
+
     /// How long after a replica dies or stalls its claims count as abandoned. The default is 10
-    /// seconds. Live claims are renewed five times in a lease.
+    /// seconds. Live claims are renewed two to five times in a lease.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.settings.lease = lease;
         self
@@ -76,17 +108,20 @@ impl Builder {
     ///
     /// # Errors
     /// [`Unavailable`](onceward::ErrorKind::Unavailable) if the server is down or refuses,
-    /// [`Unsupported`](onceward::ErrorKind::Unsupported) if it may evict or is too old, and
+    /// [`Unsupported`](onceward::ErrorKind::Unsupported) if it may evict, is too old, or denies
+    /// this user a command that the store needs, and
     /// [`InvalidInput`](onceward::ErrorKind::InvalidInput) for a setting.
     pub fn connect(self) -> Op<Store> {
         let store = onceward::internal::backend_settings(&self.settings.store);
-        onceward_remote::connect(self.settings, move |_| {
+        onceward_remote::connect(self.settings, move |timeout| {
             if !store?.create {
                 let message =
                     "Redis cannot tell a missing store from an empty one: leave out create(false)";
                 return Err(onceward::Error::new(onceward::ErrorKind::Unsupported, message));
             }
-            Ok(Redis::new(Connector::new(&self.urls)?, Prefix::new(self.prefix)?, self.eviction))
+            let address = Address::new(&self.urls, self.root_certificates)?;
+            let connector = Connector::new(address, self.replicas, timeout);
+            Ok(Redis::new(connector, Prefix::new(self.prefix)?, self.eviction))
         })
     }
 }

@@ -1,22 +1,16 @@
 //! One multiplexed connection to a server or to each node of a cluster, made anew when it breaks.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use onceward_core::{Error, ErrorKind, Result};
-use onceward_remote::{Fault, Tried};
+use onceward_core::{Error, ErrorKind};
+use onceward_remote::{Fault, Timeout, Tried};
 use parking_lot::Mutex;
-use redis::aio::MultiplexedConnection;
-use redis::cluster::ClusterClient;
-use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
-use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, FromRedisValue, InfoDict, Pipeline,
-    RedisError, RedisResult, RetryMethod, Value,
-};
+use redis::{Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, RetryMethod, Value};
 
-/// Calls that may wait for the connection's writer before their senders do.
-const PIPELINE_CALLS: usize = 4096;
+use crate::Replicas;
+use crate::address::{Address, Link};
 
 /// A hash slot, which also names the node that serves it.
 #[derive(
@@ -40,14 +34,11 @@ impl Node<'_> {
     }
 }
 
-#[derive(Clone)]
-pub(crate) enum Link {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
-}
-
 pub(crate) struct Connector {
-    seeds: Vec<Client>,
+    address: Address,
+    pub(crate) replicas: Option<Replicas>,
+    /// Half a try, so that a shortfall of replicas is reported as that.
+    replicas_timeout: Duration,
     link: Mutex<Option<Arc<Link>>>,
     connecting: tokio::sync::Mutex<()>,
     /// When the server behind the link was last found fit to hold keys.
@@ -55,25 +46,15 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
-    pub(crate) fn new(urls: &[String]) -> Result<Self> {
-        let seeds =
-            urls.iter().map(|url| Client::open(url.as_str())).collect::<RedisResult<Vec<_>>>();
-        let seeds = seeds.map_err(|error| {
-            Error::new(ErrorKind::InvalidInput, format!("the Redis URL is not valid: {error}"))
-        })?;
-        let uses_tls = |seed: &Client| {
-            matches!(seed.get_connection_info().addr(), ConnectionAddr::TcpTls { .. })
-        };
-        if seeds.iter().any(uses_tls) {
-            // The driver panics if the program links two providers and has chosen none.
-            let _chosen_before = rustls::crypto::aws_lc_rs::default_provider().install_default();
-        }
-        Ok(Self {
-            seeds,
+    pub(crate) fn new(address: Address, replicas: Option<Replicas>, timeout: Timeout) -> Self {
+        Self {
+            address,
+            replicas,
+            replicas_timeout: timeout.for_one_try() / 2,
             link: Mutex::default(),
             connecting: Default::default(),
             checked_at: Mutex::default(),
-        })
+        }
     }
 
     pub(crate) async fn link(&self) -> Tried<Arc<Link>> {
@@ -84,39 +65,12 @@ impl Connector {
         if let Some(link) = self.link.lock().clone() {
             return Ok(link);
         }
-        let link = Box::pin(self.connect()).await.map_err(|error| match fault(error) {
+        let link = Box::pin(self.address.connect()).await.map_err(|error| match fault(error) {
             Fault::ReplyLost(text) => Fault::NotReached(text),
             other => other,
         })?;
         *self.checked_at.lock() = None;
         Ok(self.link.lock().insert(link.into()).clone())
-    }
-
-    /// Time-outs and retries are the caller's.
-    async fn connect(&self) -> RedisResult<Link> {
-        let config = (AsyncConnectionConfig::new().set_response_timeout(None))
-            .set_connection_timeout(None)
-            .set_pipeline_buffer_size(PIPELINE_CALLS);
-        let tries = self
-            .seeds
-            .iter()
-            .map(|seed| Box::pin(seed.get_multiplexed_async_connection_with_config(&config)));
-        let mut single = futures_util::future::select_ok(tries).await?.0;
-        let info: InfoDict = redis::cmd("INFO").arg("cluster").query_async(&mut single).await?;
-        if info.get::<u8>("cluster_enabled") != Some(1) {
-            if self.seeds.len() > 1 {
-                let why = "seeds are for a cluster, and this server is not in one";
-                return Err((redis::ErrorKind::InvalidClientConfig, why).into());
-            }
-            return Ok(Link::Single(single));
-        }
-        let seeds = self.seeds.iter().map(|seed| seed.get_connection_info().clone());
-        ClusterClient::builder(seeds)
-            .retries(3)
-            .build()?
-            .get_async_connection()
-            .await
-            .map(Link::Cluster)
     }
 
     pub(crate) fn disconnect(&self) {
@@ -156,14 +110,54 @@ impl Connector {
         self.noting_faults(&link, replies).map_err(fault)
     }
 
-    /// After a failover, the same address may lead to the new primary. A cluster mends itself.
+    /// As [`send_all`](Self::send_all), and then waits for the replicas, if that was asked for.
+    pub(crate) async fn write_all(
+        &self,
+        mut commands: Pipeline,
+        node: Node<'_>,
+    ) -> Tried<Vec<Value>> {
+        let Some(replicas) = self.replicas else { return self.send_all(commands, node).await };
+        commands.add_command(replicas.command(replicas.count(), self.replicas_timeout));
+        let link = self.link().await?;
+        let mut replies = self.send_all(commands, node).await?;
+        if replies.pop().is_some_and(|reply| replicas.are_reached(&reply)) {
+            return Ok(replies);
+        }
+        // The replicas may have left for a new primary.
+        self.drop_single(&link);
+        Err(Fault::ReplyLost(format!("fewer than {} replicas have the write", replicas.count())))
+    }
+
+    /// The same for one command, as [`try_send`](Self::try_send).
+    pub(crate) async fn try_write<T: FromRedisValue>(
+        &self,
+        command: Cmd,
+        node: Node<'_>,
+    ) -> Tried<RedisResult<T>> {
+        if self.replicas.is_none() {
+            return self.try_send(command, node).await;
+        }
+        let mut commands = Pipeline::new();
+        commands.add_command(command);
+        let reply = Box::pin(self.write_all(commands, node)).await?.pop().unwrap_or(Value::Nil);
+        Ok(reply.extract_error().and_then(|value| Ok(T::from_redis_value(value)?)))
+    }
+
+    /// A cluster mends itself.
+    fn drop_single(&self, link: &Arc<Link>) {
+        if matches!(**link, Link::Single(_)) {
+            self.link.lock().take_if(|current| Arc::ptr_eq(current, link));
+        }
+    }
+
+    /// After a failover, the same address may lead to the new primary.
     fn noting_faults<T>(&self, link: &Arc<Link>, reply: RedisResult<T>) -> RedisResult<T> {
-        if let (Err(error), Link::Single(_)) = (&reply, &**link)
+        if let Err(error) = &reply
             && (error.is_io_error()
                 || error.is_unrecoverable_error()
                 || error.code() == Some("READONLY"))
         {
-            self.link.lock().take_if(|current| Arc::ptr_eq(current, link));
+            self.drop_single(link);
         }
         reply
     }
@@ -174,7 +168,9 @@ pub(crate) fn fault(error: RedisError) -> Fault {
     match (error.code(), error.retry_method()) {
         (Some("OOM"), _) => refused(ErrorKind::StorageFull),
         (Some("WRONGTYPE"), _) => refused(ErrorKind::Damaged),
-        (Some("READONLY" | "BUSY"), _) => Fault::NotReached(error.to_string()),
+        (Some("READONLY" | "BUSY" | "NOREPLICAS" | "MISCONF"), _) => {
+            Fault::NotReached(error.to_string())
+        }
         (Some("CROSSSLOT"), _) | (Some(_), RetryMethod::NoRetry) => refused(ErrorKind::Unavailable),
         _ if error.kind() == redis::ErrorKind::InvalidClientConfig => {
             refused(ErrorKind::InvalidInput)

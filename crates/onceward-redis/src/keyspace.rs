@@ -8,8 +8,9 @@ use onceward_remote::{Lane, Tried};
 use redis::{InfoDict, RedisResult, Value, cmd};
 use serde::{Deserialize, Serialize};
 
+use crate::address::Link;
 use crate::batch::Lanes;
-use crate::connection::{Link, Node, Slot, fault};
+use crate::connection::{Node, Slot, fault};
 use crate::script::strange_reply;
 use crate::server::Redis;
 use crate::value::{HEAD_BYTES, Head};

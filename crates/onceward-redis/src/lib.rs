@@ -1,4 +1,5 @@
-//! onceward's [`Store`] on Redis or Valkey, version 7 or later: one server, or a cluster.
+//! onceward's [`Store`] on Redis or Valkey, version 7 or later: one server, a primary that Sentinels
+//! watch, or a cluster.
 //!
 //! ```no_run
 //! use onceward::{Fingerprint, Outcome};
@@ -14,19 +15,24 @@
 //!
 //! The store is only as durable as the server. Run it with `appendonly yes`, `appendfsync always`
 //! and `maxmemory-policy noeviction`. Even then, replication is asynchronous: **a failover can lose
-//! acknowledged writes**, and their work can run twice. For payments, prefer `onceward-postgres`.
+//! acknowledged writes**, and their work can run twice, unless you
+//! [wait for replicas](Builder::wait_for). For payments, prefer PostgreSQL.
 
+mod address;
 mod batch;
 mod builder;
+mod check;
 mod connection;
 mod keyspace;
 mod names;
+mod replicas;
 mod script;
 mod server;
 mod value;
 
 pub use builder::Builder;
 use onceward::{Op, Store};
+pub use replicas::Replicas;
 
 /// Connects with the default settings. See [`Builder::connect`].
 pub fn connect(url: impl AsRef<str>) -> Op<Store> {
@@ -35,6 +41,10 @@ pub fn connect(url: impl AsRef<str>) -> Op<Store> {
 
 /// The default settings for the server at `url`, to change. `rediss://` uses TLS, with the system's
 /// root certificates. If the server is a node of a cluster, the store uses the whole cluster.
+///
+/// For Sentinel, write `redis+sentinel://user:password@host:port,host:port/name/database`, or
+/// `rediss+sentinel://`. Only the hosts and the primary's name are required. The Sentinels' own
+/// login goes in the parameters `sentinel_username` and `sentinel_password`.
 pub fn builder(url: impl AsRef<str>) -> Builder {
     Builder::new(url.as_ref())
 }

@@ -38,6 +38,11 @@ impl Prefix {
         Slot(crc16::State::<crc16::XMODEM>::calculate(self.name(id).as_bytes()) % 16_384)
     }
 
+    /// A name that a record could have.
+    pub(crate) fn example(&self) -> String {
+        format!("{}:tenant:key", self.0)
+    }
+
     pub(crate) fn pattern(&self, tenant: Option<&TenantName>) -> String {
         match tenant {
             Some(tenant) => format!("{}:{}:*", self.0, encode(tenant.as_str().as_bytes())),

@@ -30,14 +30,17 @@ impl Script {
         let command = |verb: &str, script: &str| {
             let mut command = cmd(verb);
             command.arg(script).arg(1).arg(name).arg(&condition).arg(&value).arg(expiry.option());
+            command.arg(connector.replicas.is_some());
             command
         };
         let node = Node::OfKey(name);
         let reply: Vec<Value> =
-            match connector.try_send(command("EVALSHA", &self.hash), node).await? {
+            match connector.try_write(command("EVALSHA", &self.hash), node).await? {
                 // A node that has just started. This also teaches it the script.
                 Err(error) if error.code() == Some("NOSCRIPT") => {
-                    Box::pin(connector.send(command("EVAL", &self.source), node)).await?
+                    Box::pin(connector.try_write(command("EVAL", &self.source), node))
+                        .await?
+                        .map_err(fault)?
                 }
                 reply => reply.map_err(fault)?,
             };

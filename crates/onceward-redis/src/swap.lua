@@ -20,7 +20,12 @@ if old then
     met = expect == 2 and old_token == token and old_step < step and held_for > 0 and age < held_for
   end
 end
-if not met then return old and {now, expires_ms, old} or {now} end
+if not met then
+  if not old then return {now} end
+  -- The replicas may not have this record yet, and WAIT only waits for its own client's writes.
+  if ARGV[5] == '1' then redis.call('PEXPIREAT', key, string.format('%d', expires_ms)) end
+  return {now, expires_ms, old}
+end
 
 if #value == 0 then redis.call('DEL', key) else redis.call('SET', key, value, ARGV[3], ARGV[4]) end
 return {now, 1}

@@ -3,6 +3,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use futures_timer::Delay;
+use futures_util::{StreamExt, stream};
 use onceward::{Op, Store, internal};
 use onceward_core::callback::{contain, with_contained_waker};
 use onceward_core::{
@@ -13,10 +14,10 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::batch::Batcher;
-use crate::linger::Linger;
 use crate::order::Order;
 use crate::retry::Tries;
 use crate::runtime::Runtime;
+use crate::unused_claims::{TAKE_BACK_INTERVAL, UnusedClaims};
 use crate::usage_count::UsageCount;
 use crate::write::Call;
 use crate::{Server, Settings, Timeout, Tried};
@@ -24,6 +25,10 @@ use crate::{Server, Settings, Timeout, Tried};
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// How long a claim waits for a new usage count before it goes by the old one.
 const USAGE_COUNT_WAIT: Duration = Duration::from_millis(250);
+const RENEWAL_BATCH_COUNT: u64 = 128;
+/// A renewal carries the claim's recovery point, which may be large.
+const RENEWAL_BATCH_BYTES: u64 = 1 << 20;
+const RENEWAL_BATCHES_IN_FLIGHT: usize = 2;
 
 /// A [`Backend`] on a server.
 pub struct Remote<S>(Arc<Shared<S>>);
@@ -37,7 +42,7 @@ pub(crate) struct Shared<S> {
     cap: Quota,
     pub(crate) order: Order,
     pub(crate) batcher: Batcher<Box<Call>>,
-    pub(crate) linger: Linger,
+    pub(crate) unused_claims: UnusedClaims,
     pub(crate) claim_places: Option<Arc<Semaphore>>,
     /// None is taken until a quota or the stats need one.
     usage_count: Mutex<Option<UsageCount>>,
@@ -56,8 +61,8 @@ pub fn connect<S: Server>(
         let server = make(timeout)?;
         let remote = Remote(Arc::new(Shared {
             claim_places: server.concurrent_claims().map(|count| Semaphore::new(count).into()),
-            batcher: Batcher::new(S::BATCHES_IN_FLIGHT),
-            linger: Linger::default(),
+            batcher: Batcher::new(server.batches_in_flight()),
+            unused_claims: UnusedClaims::default(),
             server,
             runtime: Runtime::start()?,
             lease,
@@ -80,6 +85,7 @@ pub fn connect<S: Server>(
         if own.background_sweep {
             drop(remote.0.runtime.spawn(sweep_regularly(Arc::downgrade(&remote.0))));
         }
+        remote.0.runtime.detach(take_back_regularly(Arc::downgrade(&remote.0)));
         internal::store_on(&settings.store, Arc::new(remote))
     })
 }
@@ -93,6 +99,16 @@ async fn sweep_regularly<S: Server>(shared: Weak<Shared<S>>) -> Result<()> {
         if let Err(error) = shared.sweep().await {
             contain(|| tracing::warn!(target: "onceward", %error, "a sweep failed"));
         }
+    }
+}
+
+async fn take_back_regularly<S: Server>(shared: Weak<Shared<S>>) {
+    loop {
+        tokio::time::sleep(TAKE_BACK_INTERVAL).await;
+        let Some(shared) = shared.upgrade().filter(|shared| !shared.closed.load(SeqCst)) else {
+            return;
+        };
+        let _tried_again = shared.unused_claims.take_back_all(&shared.server, shared.timeout).await;
     }
 }
 
@@ -273,6 +289,7 @@ impl<S: Server> Backend for Remote<S> {
     fn health(&self) -> Reply<()> {
         self.call(|shared| async move {
             shared.retrying(|| shared.server.check()).await?.refusal.map_or(Ok(()), Err)?;
+            shared.retrying(|| shared.server.try_writing()).await?;
             if !shared.cap.is_unlimited() && shared.is_usage_count_due() {
                 shared.freshen_for_quota().await;
             }
@@ -288,6 +305,9 @@ impl<S: Server> Backend for Remote<S> {
         let (shared, drained) = (self.0.clone(), self.0.order.drained());
         Box::pin(self.0.runtime.spawn(async move {
             drained.await;
+            let last_pass = shared.unused_claims.take_back_all(&shared.server, shared.timeout);
+            let _left_in_doubt =
+                tokio::time::timeout(shared.timeout.for_one_try(), last_pass).await;
             shared.server.disconnect();
             Ok(())
         }))
@@ -295,5 +315,21 @@ impl<S: Server> Backend for Remote<S> {
 
     fn liveness_lease(&self) -> Option<Span> {
         Some(self.0.lease)
+    }
+
+    fn renew(&self, renewals: Vec<Swap>) -> Reply<()> {
+        self.call(|shared| async move {
+            let bytes = |swap: &Swap| swap.write.record().map_or(0, |record| record.usage().bytes);
+            let largest = renewals.iter().map(bytes).max().unwrap_or_default().max(1);
+            let count = (RENEWAL_BATCH_BYTES / largest).clamp(1, RENEWAL_BATCH_COUNT) as usize;
+            let shared = &shared;
+            let renew = |batch| shared.retrying(move || shared.server.renew(batch));
+            let batches: Vec<_> = renewals.chunks(count).map(renew).collect();
+            let mut renewed = stream::iter(batches).buffer_unordered(RENEWAL_BATCHES_IN_FLIGHT);
+            while let Some(renewed) = renewed.next().await {
+                renewed?;
+            }
+            Ok(())
+        })
     }
 }

@@ -5,13 +5,15 @@
 
 mod backend;
 mod batch;
-mod linger;
 mod order;
 mod retry;
 mod row;
 mod runtime;
 mod server;
 mod settings;
+#[cfg(feature = "tls")]
+pub mod tls;
+mod unused_claims;
 mod usage_count;
 mod write;
 

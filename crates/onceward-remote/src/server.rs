@@ -1,5 +1,5 @@
 use onceward_core::{
-    Cursor, Error, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName, Timestamp,
+    Cursor, Error, ErrorKind, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName, Timestamp,
 };
 
 use crate::Tallied;
@@ -19,6 +19,11 @@ pub enum Fault {
 }
 
 impl Fault {
+    pub(crate) fn is_of_one_record(&self) -> bool {
+        let kinds = [ErrorKind::Damaged, ErrorKind::NewerFormat];
+        matches!(self, Self::Refused(error) if kinds.contains(&error.kind()))
+    }
+
     /// The cause.
     pub fn into_text(self) -> String {
         match self {
@@ -72,11 +77,11 @@ pub trait Server: Send + Sync + 'static {
     /// The kind of server, for errors. Its URL is never shown: it may hold a password.
     const NAME: &'static str;
 
-    /// How many batches of one lane may be on their way before the next waits, and grows.
-    const BATCHES_IN_FLIGHT: usize;
-
     /// Whether a swap that a batch leaves unsettled may have met a copy of itself.
     const RESENDS_UNASKED: bool = false;
+
+    /// How many batches of one lane may be on their way before the next waits, and grows.
+    fn batches_in_flight(&self) -> usize;
 
     /// Gets the server ready for its first call.
     fn prepare(&self) -> impl Future<Output = Tried<()>> + Send {
@@ -98,6 +103,9 @@ pub trait Server: Send + Sync + 'static {
         swaps: &[&Swap],
     ) -> impl Future<Output = Tried<Vec<Option<Swapped>>>> + Send;
 
+    /// Extends leases. A renewal that cannot be written at once is left out.
+    fn renew(&self, renewals: &[Swap]) -> impl Future<Output = Tried<()>> + Send;
+
     /// Reads a page.
     fn scan(&self, scan: &Scan) -> impl Future<Output = Tried<Page>> + Send;
 
@@ -113,6 +121,16 @@ pub trait Server: Send + Sync + 'static {
 
     /// Fails if the server is unfit to hold keys.
     fn check(&self) -> impl Future<Output = Tried<Condition>> + Send;
+
+    /// Fails if a write would not be acknowledged, where only trying one can tell.
+    fn try_writing(&self) -> impl Future<Output = Tried<()>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Whether the server may still carry out a request whose try was given up.
+    fn has_overdue_requests(&self) -> bool {
+        false
+    }
 
     /// How many claims may be on their way at once, so that none waits out its try in the driver.
     fn concurrent_claims(&self) -> Option<usize> {

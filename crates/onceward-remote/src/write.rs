@@ -4,12 +4,14 @@
 
 use std::sync::Arc;
 
-use onceward_core::{Error, ErrorKind, Expect, Reply, Result, Seen, Swap, Swapped, Write};
+use onceward_core::{
+    Error, ErrorKind, Expect, Record, Reply, Result, Seen, Swap, Swapped, Timestamp, Uncertain,
+    Write,
+};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::backend::Shared;
 use crate::batch::Opened;
-use crate::linger::Pause;
 use crate::order::Turn;
 use crate::retry::{Tries, try_once};
 use crate::runtime::driver_failed;
@@ -113,20 +115,16 @@ impl<S: Server> Shared<S> {
         }
         let swaps: Vec<_> = calls.iter().map(|call| &call.swap).collect();
         // Boxed here, so that the task, which the caller's thread allocates, is small.
-        let trip = try_once(&self.server, self.timeout, Box::pin(self.server.swap_many(&swaps)));
-        let tried = self.linger.during(trip).await;
+        let tried =
+            try_once(&self.server, self.timeout, Box::pin(self.server.swap_many(&swaps))).await;
         drop(place);
         match tried {
             Ok(settled) => {
-                let lone_pause = matches!(settled[..], [Some(_)]).then(|| Pause::after(swaps[0]));
                 for (call, swapped) in calls.into_iter().zip(settled) {
                     match swapped {
-                        Some(swapped) => self.finish(*call, Ok(swapped)),
+                        Some(swapped) => self.finish(call, Ok(swapped)),
                         None => self.send_alone(call, Prospect::Doubtful),
                     }
-                }
-                if let Some(pause) = lone_pause {
-                    self.linger.through(pause).await;
                 }
             }
             // One write may be the cause. Each goes on alone, and finds out.
@@ -148,25 +146,55 @@ impl<S: Server> Shared<S> {
             tries.lost_a_reply |= S::RESENDS_UNASKED
                 && prospect == Prospect::Doubtful
                 && swapped.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
-            this.finish(*call, swapped);
+            this.finish(call, swapped);
         });
     }
 
-    fn finish(&self, call: Call, swapped: Result<Swapped>) {
-        let Call { swap, tries, .. } = &call;
-        if !matches!(swapped, Ok(Swapped::Applied(_))) {
-            self.unreserve(swap);
+    fn finish(self: &Arc<Self>, call: Box<Call>, swapped: Result<Swapped>) {
+        let Call { swap, tries, .. } = &*call;
+        if matches!(swapped, Ok(Swapped::Applied(_))) {
+            return call.answer(swapped);
         }
-        // A removal leaves no version to recognise. Cluster drivers also resend without a word.
-        let may_be_resent = tries.lost_a_reply || matches!(swap.expect, Expect::Held(_));
-        let swapped = match (swapped.map_err(|error| tries.of_write(error)), &swap.write) {
-            (Ok(Swapped::Refused(Seen { record: None, now })), Write::Remove(_))
-                if may_be_resent =>
+        self.unreserve(swap);
+        let swapped = swapped.map_err(|error| tries.of_write(error));
+        match (swap.expect, &swap.write, swapped) {
+            // A removal leaves no version to recognise.
+            (_, Write::Remove(_), Ok(Swapped::Refused(Seen { record: None, now })))
+                if tries.lost_a_reply =>
             {
-                Ok(Swapped::Applied(now))
+                call.answer(Ok(Swapped::Applied(now)));
             }
-            (swapped, _) => swapped,
-        };
-        call.answer(swapped);
+            (Expect::Held(version), Write::Remove(id), Err(error)) => {
+                self.unused_claims.add(version.token, id);
+                call.answer(Err(error.uncertain()));
+            }
+            (Expect::Vacant, Write::Put(claim), Err(error)) if error.may_have_committed() => {
+                self.unused_claims.add(claim.version.token, &claim.id);
+                call.answer(Err(error));
+            }
+            (Expect::Vacant, Write::Put(claim), Ok(Swapped::Refused(seen))) => {
+                let is_own_lapsed_copy =
+                    |found: &Record| found.version == claim.version && !found.is_held(seen.now);
+                if seen.record.as_deref().is_some_and(is_own_lapsed_copy) {
+                    self.unused_claims.add(claim.version.token, &claim.id);
+                }
+                match seen.record.clone().filter(|found| self.unused_claims.contains(found)) {
+                    Some(unused) => self.clear_the_way(call, unused, seen.now),
+                    None => call.answer(Ok(Swapped::Refused(seen))),
+                }
+            }
+            (_, _, swapped) => call.answer(swapped),
+        }
+    }
+
+    /// Takes back the unused claim that a new one met. Its caller then finds no record, and bids
+    /// again.
+    fn clear_the_way(self: &Arc<Self>, mut call: Box<Call>, unused: Arc<Record>, now: Timestamp) {
+        let this = self.clone();
+        self.runtime.detach(async move {
+            let take_back = || this.unused_claims.take_back(&this.server, &unused);
+            let taken_back = call.tries.run(&this.server, take_back).await;
+            call.answer(taken_back.map(|()| Swapped::Refused(Seen { record: None, now })));
+        });
     }
 }

@@ -57,7 +57,7 @@ mod telemetry;
 mod tenant;
 
 pub use builder::{Builder, Durability};
-pub use claim::{Attempt, Busy, Claim, ClaimOp, Mismatch, Outcome, Stored};
+pub use claim::{Attempt, Busy, Claim, ClaimOp, Mismatch, Outcome, SqlTransaction, Stored};
 pub use onceward_core::{Error, ErrorKind, Fingerprint, FingerprintBuilder, ManualClock, Result};
 pub use op::Op;
 pub use policy::{Policy, Quota};

@@ -1,6 +1,7 @@
 //! Claiming a key, and what its owner can do.
 
 mod attempt;
+mod commit;
 mod contest;
 mod guard;
 mod keep_alive;
@@ -10,6 +11,7 @@ mod request;
 mod waiters;
 
 pub use attempt::Attempt;
+pub use commit::SqlTransaction;
 pub use guard::Claim;
 pub(crate) use keep_alive::KeepAlive;
 pub use outcome::{Busy, Mismatch, Outcome, Stored};

@@ -96,11 +96,15 @@ impl Ownership {
 
     /// Judges the answer to the last swap.
     pub(crate) fn ended(&self, swapped: Swapped) -> Result<()> {
-        self.state.lock().phase = Phase::Ended;
+        self.mark_ended();
         match swapped {
             Swapped::Applied(_) => Ok(()),
             Swapped::Refused(_) => Err(self.lost()),
         }
+    }
+
+    pub(super) fn mark_ended(&self) {
+        self.state.lock().phase = Phase::Ended;
     }
 
     /// Ends the claim unless it has ended, and waits for nothing.
@@ -145,14 +149,11 @@ impl Ownership {
         })
     }
 
-    /// Extends the liveness lease, but not the caller's.
-    pub(super) fn keep_alive(&self) {
+    /// The swap that extends the liveness lease, but not the caller's.
+    pub(super) fn renewal(&self) -> Option<Swap> {
         let mut state = self.state.lock();
-        if state.lease.to_store(&self.store.0) > Some(Span::default())
-            && let Ok(swap) = self.continuing_swap(&mut state, None)
-        {
-            drop(self.store.0.backend.swap(swap, Caller::Async));
-        }
+        let has_time_left = state.lease.to_store(&self.store.0) > Some(Span::default());
+        has_time_left.then(|| self.continuing_swap(&mut state, None).ok()).flatten()
     }
 
     pub(crate) fn lost(&self) -> Error {

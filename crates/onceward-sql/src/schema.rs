@@ -1,12 +1,14 @@
 //! The table's name, and setting it up.
 
+use std::sync::Arc;
+
 use onceward::{Error, ErrorKind, Result};
 use onceward_remote::Tried;
 
-use crate::connection::Connections;
-use crate::fault;
+use crate::Statement;
+use crate::limiter::{Limiter, Share};
 
-const VERSION: i32 = 1;
+const VERSION: u64 = 1;
 /// Leaves room for `_version` and the suffixes of indexes in PostgreSQL's 63 bytes.
 const NAME_BYTES_MAX: usize = 48;
 /// The advisory lock that replicas take turns under: "onceward" in ASCII.
@@ -42,26 +44,25 @@ impl Table {
         include_str!("../schema/1.sql").replace(Self::DEFAULT, &self.0)
     }
 
-    pub(crate) async fn set_up(&self, connections: &Connections, may_create: bool) -> Tried<()> {
+    pub(crate) async fn set_up(&self, limiter: &Arc<Limiter>, may_create: bool) -> Tried<()> {
         let versions = format!("\"{}_version\"", self.0);
-        let mut borrowed = connections.borrow().await?;
-        let found = async {
-            let transaction = borrowed.client().transaction().await?;
-            transaction.execute("SELECT pg_advisory_xact_lock($1)", &[&SET_UP_LOCK]).await?;
-            let missing =
-                transaction.query_one("SELECT to_regclass($1) IS NULL", &[&versions]).await?;
-            if missing.try_get(0)? {
-                if !may_create {
-                    return Ok(None);
-                }
-                transaction.batch_execute(&self.schema_sql()).await?;
-            }
-            let row =
-                transaction.query_one(&format!("SELECT max(version) FROM {versions}"), &[]).await?;
-            transaction.commit().await?;
-            row.try_get::<_, Option<i32>>(0)
-        };
-        let (kind, fault) = match found.await.map_err(fault::of_query)? {
+        let statement = |sql: String| Statement::new(&sql.into(), []);
+        let exists = || statement(format!("SELECT to_regclass('{versions}') IS NOT NULL"));
+        if may_create && !limiter.query_one(exists()).await?.bool(0)? {
+            // Another replica may have been first.
+            let create = format!(
+                "DO $$ BEGIN PERFORM pg_advisory_xact_lock({SET_UP_LOCK});\n{}
+                 EXCEPTION WHEN duplicate_table THEN NULL; END $$",
+                self.schema_sql()
+            );
+            limiter.query(Share::All, statement(create)).await?;
+        }
+        let mut version = None;
+        if limiter.query_one(exists()).await?.bool(0)? {
+            let newest = statement(format!("SELECT max(version)::bigint FROM {versions}"));
+            version = limiter.query_one(newest).await?.optional_number(0)?;
+        }
+        let (kind, fault) = match version {
             Some(VERSION) => return Ok(()),
             Some(newer @ VERSION..) => {
                 (ErrorKind::NewerFormat, format!("is {newer}; this release knows {VERSION}"))

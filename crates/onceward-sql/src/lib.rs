@@ -1,0 +1,20 @@
+//! onceward's PostgreSQL backend, apart from the driver: the table, the statements, and the limit
+//! on connections. `onceward-postgres` and `onceward-sqlx` each implement [`Driver`].
+//!
+//! **Internal.** Anything here may change in any release.
+
+mod batch;
+mod driver;
+mod failure;
+mod limiter;
+mod options;
+mod schema;
+mod server;
+mod session;
+mod statements;
+pub mod transaction;
+
+pub use driver::{Cell, Driver, Row, Rows, Statement, Value};
+pub use failure::{Failure, describe};
+pub use options::Options;
+pub use session::Session;

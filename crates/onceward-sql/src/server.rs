@@ -1,0 +1,187 @@
+use std::sync::Arc;
+
+use onceward_core::{
+    Blob, Cursor, Error, ErrorKind, Expect, Page, Record, RecordId, Scan, Seen, Swap, Swapped,
+    TenantName, Timestamp,
+};
+use onceward_remote::{
+    Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
+};
+
+use crate::limiter::{Limiter, Share, no_row};
+use crate::schema::Table;
+use crate::statements::{self, Statements, TALLY_ROWS};
+use crate::{Row, Statement, Value, batch};
+
+/// Enough to fill batches, and few enough to be served in time if each needs its own statement.
+const CLAIMS_PER_CONNECTION: usize = 8;
+
+pub(crate) struct Postgres {
+    pub(crate) limiter: Arc<Limiter>,
+    pub(crate) table: Table,
+    pub(crate) create_table: bool,
+    pub(crate) sql: Statements,
+}
+
+fn id_in(row: &Row, index: usize) -> Tried<RecordId> {
+    Ok(Blob::from(row.bytes(index)?).try_into()?)
+}
+
+/// For a row that starts with the time, `written_at` and the record.
+fn record_in(row: &Row, id: &RecordId) -> Tried<Option<Record>> {
+    let Some(body) = row.optional_bytes(2)? else { return Ok(None) };
+    Ok(Some(read_record(id, row.time(1)?, body)?))
+}
+
+/// The ids that a page lies strictly between.
+fn bounds(tenant: Option<&TenantName>, after: Option<&Cursor>) -> [Value; 2] {
+    let prefix = tenant.map_or(&[][..], TenantName::prefix);
+    let mut end = prefix.to_vec();
+    match end.last_mut() {
+        // UTF-8 has no byte 0xff, and no tenant's length starts with one.
+        Some(last) => *last += 1,
+        None => end.push(0xff),
+    }
+    [after.map_or(prefix, |cursor| prefix.max(&cursor.0)).to_vec(), end].map(Value::Bytes)
+}
+
+impl Postgres {
+    async fn read(&self, id: &RecordId, share: Share) -> Tried<Seen> {
+        let load = Statement::new(&self.sql.load, [Value::Bytes(id.as_bytes().into())]);
+        let row = self.limiter.query(share, load).await?.pop().ok_or_else(no_row)?;
+        Ok(Seen { record: record_in(&row, id)?.map(Into::into), now: row.time(0)? })
+    }
+
+    /// Returns when the row was written, if it was.
+    pub(crate) async fn write(&self, write: Statement, share: Share) -> Tried<Option<Timestamp>> {
+        self.limiter.query(share, write).await?.pop().map(|row| row.time(0)).transpose()
+    }
+
+    /// For a swap that wrote nothing. What stood in its way may have expired, or changed since.
+    async fn look_and_write(&self, swap: &Swap) -> Tried<Swapped> {
+        let (share, is_new_key) = (Share::of(swap), swap.expect == Expect::Vacant);
+        loop {
+            let seen = self.read(swap.write.id(), share).await?;
+            if !swap.expect.is_met(seen.record.as_deref(), seen.now) {
+                return Ok(Swapped::Refused(seen));
+            }
+            let write = match is_new_key {
+                true => statements::of_swap(&self.sql.replace_expired, swap),
+                false => self.sql.swap(swap),
+            };
+            match self.write(write, share).await? {
+                Some(now) => return Ok(Swapped::Applied(now)),
+                None if is_new_key => {}
+                None => return Err(Fault::NotReached("a transaction holds the key's row".into())),
+            }
+        }
+    }
+}
+
+impl Server for Postgres {
+    const NAME: &'static str = "PostgreSQL";
+
+    /// One for the server to work on while the other travels.
+    fn batches_in_flight(&self) -> usize {
+        2
+    }
+
+    async fn prepare(&self) -> Tried<()> {
+        self.table.set_up(&self.limiter, self.create_table).await
+    }
+
+    async fn load(&self, id: &RecordId) -> Tried<Seen> {
+        self.read(id, Share::All).await
+    }
+
+    async fn swap(&self, swap: &Swap, prospect: Prospect) -> Tried<Swapped> {
+        if prospect == Prospect::Open
+            && let Some(now) = self.write(self.sql.swap(swap), Share::of(swap)).await?
+        {
+            return Ok(Swapped::Applied(now));
+        }
+        self.look_and_write(swap).await
+    }
+
+    fn lane(&self, swap: &Swap) -> Option<Lane> {
+        batch::lane(swap)
+    }
+
+    async fn swap_many(&self, swaps: &[&Swap]) -> Tried<Vec<Option<Swapped>>> {
+        let share = swaps.first().map_or(Share::All, |swap| Share::of(swap));
+        let written = self.write_batch(swaps, share).await?;
+        Ok(written.into_iter().map(|at| at.map(Swapped::Applied)).collect())
+    }
+
+    async fn renew(&self, renewals: &[Swap]) -> Tried<()> {
+        self.write_batch(&Vec::from_iter(renewals), Share::Renewals).await.map(drop)
+    }
+
+    async fn scan(&self, scan: &Scan) -> Tried<Page> {
+        let [start, end] = bounds(scan.tenant.as_ref(), scan.after.as_ref());
+        let next_page =
+            Statement::new(&self.sql.scan, [start, end, Value::Bool(scan.unfinished_only)]);
+        let rows = self.limiter.query(Share::All, next_page).await?;
+        let mut page = Page { records: Vec::new(), now: Timestamp::default(), next: None };
+        for row in &rows {
+            page.records.extend(record_in(row, &id_in(row, 3)?)?);
+        }
+        if let Some(last) = rows.last() {
+            page.now = last.time(0)?;
+            let read = last.number(4)? as usize;
+            if read == Scan::PAGE_RECORDS || rows.len() < read {
+                page.next = Some(Cursor(last.bytes(3)?.into()));
+            }
+        }
+        Ok(page)
+    }
+
+    async fn tally(&self, tenant: Option<&TenantName>, after: Option<&Cursor>) -> Tried<Tally> {
+        let next_page = Statement::new(&self.sql.tally, bounds(tenant, after));
+        let rows = self.limiter.query(Share::All, next_page).await?;
+        let mut tally = Tally { records: Vec::new(), now: Timestamp::default(), next: None };
+        for row in &rows {
+            tally.now = row.time(0)?;
+            let Some(bytes) = row.optional_number(2)? else { continue };
+            let held_since = row.optional_number(3)?.map(Timestamp::from_micros);
+            tally.records.push(Tallied { id: id_in(row, 1)?, bytes, held_since });
+        }
+        if let Some(last) = rows.get(TALLY_ROWS - 1) {
+            tally.next = Some(Cursor(last.bytes(1)?.into()));
+        }
+        Ok(tally)
+    }
+
+    async fn sweep_batch(&self) -> Tried<u64> {
+        self.limiter.query_one(Statement::new(&self.sql.sweep, [])).await?.number(0)
+    }
+
+    async fn check(&self) -> Tried<Condition> {
+        let row = self.limiter.query_one(Statement::new(&self.sql.check, [])).await?;
+        if row.bool(0)? {
+            // The next try may reach the primary.
+            self.limiter.driver.drop_idle();
+            return Err(Fault::NotReached("it is a standby".into()));
+        }
+        let read_only = || Error::new(ErrorKind::Unavailable, "PostgreSQL is read-only");
+        Ok(Condition { synced: row.bool(1)?, refusal: row.bool(2)?.then(read_only) })
+    }
+
+    /// Only a commit shows that the table is not locked, and that a synchronous standby answers.
+    async fn try_writing(&self) -> Tried<()> {
+        let write = Statement::new(&self.sql.try_writing, []);
+        self.limiter.query(Share::Claims, write).await.map(drop)
+    }
+
+    fn has_overdue_requests(&self) -> bool {
+        self.limiter.has_overdue()
+    }
+
+    fn concurrent_claims(&self) -> Option<usize> {
+        Some(self.limiter.size * CLAIMS_PER_CONNECTION)
+    }
+
+    fn disconnect(&self) {
+        self.limiter.driver.close();
+    }
+}
