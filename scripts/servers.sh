@@ -116,6 +116,8 @@ auth_type = any
 pool_mode = transaction
 default_pool_size = 12
 max_client_conn = 300
+; sqlx sends it.
+ignore_startup_parameters = extra_float_digits
 server_tls_sslmode = disable
 pidfile = $dir/pid
 logfile = $dir/log

@@ -43,7 +43,7 @@ pub(crate) type ClaimSlot = Mutex<Option<Claim>>;
 ///
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let store = onceward::Store::in_memory()?;
-/// let layer = IdempotencyLayer::new(store.clone(), |_| Some("bank".to_owned())).resume(true);
+/// let layer = IdempotencyLayer::new(store.clone(), |_| Some("bank".to_owned())).resume();
 /// let app = Router::new().route("/accounts", post(open_account)).layer(layer);
 ///
 /// let open = || Request::post("/accounts").header("Idempotency-Key", "k1").body(Body::empty());

@@ -32,7 +32,7 @@ impl Runtime {
     {
         // Boxed, because tokio copies a future several times on its way into a task.
         let task = self.handle().spawn(Box::pin(work));
-        async { task.await.map_err(|_| driver_failed())? }
+        reply_of(task)
     }
 
     pub(crate) fn detach(&self, work: impl Future<Output = ()> + Send + 'static) {
@@ -44,8 +44,15 @@ impl Runtime {
     }
 }
 
-pub(crate) fn driver_failed() -> Error {
-    Error::new(ErrorKind::Unavailable, "the driver failed").uncertain()
+/// Waits for what a task or a channel delivers.
+///
+/// Tokio makes a task yield after many answers in one poll. A `.blocking()` call inside a task
+/// cannot yield and would wait for ever, so these answers do not count.
+pub(crate) async fn reply_of<T, E>(
+    delivered: impl Future<Output = Result<Result<T>, E>>,
+) -> Result<T> {
+    let failed = |_| Error::new(ErrorKind::Unavailable, "the driver failed").uncertain();
+    tokio::task::unconstrained(delivered).await.map_err(failed)?
 }
 
 impl Drop for Runtime {

@@ -14,7 +14,7 @@ use crate::backend::Shared;
 use crate::batch::Opened;
 use crate::order::Turn;
 use crate::retry::{Tries, try_once};
-use crate::runtime::driver_failed;
+use crate::runtime::reply_of;
 use crate::{Prospect, Server};
 
 /// A larger write would only delay the others in a batch.
@@ -46,7 +46,7 @@ impl<S: Server> Shared<S> {
         } else {
             self.runtime.detach(self.clone().admit(call));
         }
-        Box::pin(async { replied.await.map_err(|_| driver_failed())? })
+        Box::pin(reply_of(replied))
     }
 
     fn admit_at_once(&self, call: &mut Call) -> bool {

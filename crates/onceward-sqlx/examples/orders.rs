@@ -93,7 +93,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let lease = Duration::from_secs(args.lease_seconds);
     let store = onceward_sqlx::builder(&pool).lease(lease).connect().await?;
     // All of the handler's work is in its transaction, so it is safe to run again after a crash.
-    let layer = IdempotencyLayer::new(store.clone(), |parts| account(&parts.headers)).resume(true);
+    let layer = IdempotencyLayer::new(store.clone(), |parts| account(&parts.headers)).resume();
     let app = Router::new().route("/orders", post(place_order)).route_layer(layer).with_state(pool);
 
     let listener = tokio::net::TcpListener::bind(args.listen).await?;

@@ -1,5 +1,6 @@
 //! The HTTP layer over loopback sockets. Each case runs on HTTP/1.1 and on HTTP/2.
 
+mod atomic;
 pub mod client;
 mod identity;
 mod interruptions;

@@ -2,55 +2,60 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use onceward::{ErrorKind, Outcome, Resolution};
-use onceward_postgres::CompleteIn;
+use onceward::ErrorKind;
 use onceward_postgres::tokio_postgres::{self, Client, NoTls};
+use onceward_testkit::claimed;
 use onceward_testkit::conformance::records::essence;
-use onceward_testkit::{claimed, fingerprint, recovered};
 
 use super::*;
 use crate::support::*;
 
 pub(super) async fn client() -> Client {
-    let (client, connection) =
-        tokio_postgres::connect(&Server::Postgres.url(), NoTls).await.unwrap();
+    client_of(&Server::Postgres.url()).await
+}
+
+pub(super) async fn client_of(url: &str) -> Client {
+    let (client, connection) = tokio_postgres::connect(url, NoTls).await.unwrap();
     tokio::spawn(connection);
     client
 }
 
 #[tokio::test]
 #[ignore = "needs servers"]
-async fn a_completion_commits_and_rolls_back_with_the_callers_rows() {
-    let store = Server::Postgres.open(&namespace(), Store::builder().max_result_bytes(10));
-    let (tenant, mut client) = (store.tenant("shop").unwrap(), client().await);
-    client.batch_execute("CREATE TEMPORARY TABLE ledger (cents integer)").await.unwrap();
-    let mut pay = async |claim: onceward::Claim, result: &str, commit: bool| {
-        let transaction = client.transaction().await.unwrap();
-        transaction.execute("INSERT INTO ledger VALUES (1)", &[]).await.unwrap();
-        let completed = claim.complete_in(&transaction, result).await;
-        if commit { transaction.commit().await } else { transaction.rollback().await }.unwrap();
-        let rows: i64 = client.query_one("SELECT count(*) FROM ledger", &[]).await.unwrap().get(0);
-        (completed.map_err(|error| error.kind()), rows)
+async fn behind_pgbouncer_no_setting_or_statement_is_left_for_other_clients() {
+    let url = Server::PgBouncer.url().replace("/postgres?", "/single?");
+    let neighbour = client_of(&url).await;
+    let state = "SELECT name, setting FROM pg_settings WHERE name <> 'application_name'
+                 UNION ALL SELECT name, statement FROM pg_prepared_statements";
+    let read_state = async || {
+        let rows = neighbour.query_typed(state, &[]).await.unwrap();
+        rows.iter().map(|row| (row.get(0), row.get(1))).collect::<Vec<(String, String)>>()
     };
-    let claim = async |key| tenant.claim(key, fingerprint()).await;
+    let before = read_state().await;
+    for server in [Server::PgBouncer, Server::Sqlx] {
+        let store = server.connect(&url, &namespace(), Store::builder(), Duration::from_secs(20));
+        let store = store.await.unwrap();
+        fill_gently(&store.tenant("shop").unwrap(), 200);
+        store.health().await.unwrap();
+        assert_eq!(store.stats().await.unwrap().usage.keys, 200);
+        // sqlx itself sets this one when it connects.
+        let is_new =
+            |setting: &(String, String)| !before.contains(setting) && setting.0 != "TimeZone";
+        assert_eq!(Vec::from_iter(read_state().await.into_iter().filter(is_new)), [], "{server:?}");
+    }
+}
 
-    assert_eq!(pay(claimed(claim("key").await), "first", false).await, (Ok(()), 0));
-    assert_eq!(
-        pay(recovered(claim("key").await), "far too long", true).await,
-        (Err(ErrorKind::TooLarge), 0)
-    );
-    assert_eq!(pay(recovered(claim("key").await), "third", true).await, (Ok(()), 1));
-    assert!(
-        matches!(claim("key").await, Ok(Outcome::Completed(stored)) if stored.bytes() == b"third")
-    );
-
-    let lost = claimed(claim("lost").await);
-    store.resolve(&tenant.get("lost").await.unwrap().unwrap(), Resolution::Forget).await.unwrap();
-    assert_eq!(pay(lost, "late", true).await, (Err(ErrorKind::ClaimLost), 1));
-    let embedded = claimed(
-        Store::in_memory().unwrap().tenant("shop").unwrap().claim("key", fingerprint()).await,
-    );
-    assert_eq!(pay(embedded, "", true).await, (Err(ErrorKind::Unsupported), 1));
+#[tokio::test]
+#[ignore = "needs servers"]
+async fn a_direct_connection_prepares_its_statements_and_starts_no_transaction_of_its_own() {
+    let (name, client) = (namespace(), client().await);
+    let url =
+        format!("{}&application_name={name}", Server::Postgres.url().replace("disable", "prefer"));
+    let store = onceward_postgres::builder(url).table(&name).pool_size(1).connect().await.unwrap();
+    complete(&store.tenant("shop").unwrap(), "key", "");
+    let last_query = "SELECT query FROM pg_stat_activity WHERE application_name = $1";
+    let last_query: String = client.query_one(last_query, &[&name]).await.unwrap().get(0);
+    assert!(last_query.contains("UPDATE"), "{last_query}");
 }
 
 #[tokio::test]
@@ -74,20 +79,6 @@ async fn the_schema_can_be_applied_by_hand_and_a_newer_or_damaged_one_is_refused
     client.batch_execute(&damage).await.unwrap();
     assert_eq!(claim(&tenant, "key").unwrap_err().kind(), ErrorKind::Damaged);
     assert_eq!(builder.connect().await.unwrap_err().kind(), ErrorKind::NewerFormat);
-}
-
-#[test]
-#[ignore = "needs servers"]
-fn tls_is_checked_when_it_is_required() {
-    let certificate = std::fs::read(variable("ONCEWARD_SERVERS") + "/postgres/server.crt").unwrap();
-    let with = |mode| {
-        let builder = onceward_postgres::builder(Server::Postgres.url().replace("disable", mode));
-        builder.table(namespace()).timeout(Duration::from_secs(3))
-    };
-    with("prefer").connect().blocking().unwrap();
-    with("verify-full").root_certificates(certificate).connect().blocking().unwrap();
-    let untrusted = with("require").connect().blocking().unwrap_err();
-    assert!(untrusted.to_string().contains("certificate"), "{untrusted}");
 }
 
 #[test]

@@ -19,6 +19,7 @@ pub enum Network {
 pub struct Proxy {
     pub url: String,
     network: Arc<Mutex<Network>>,
+    upstream: Arc<Mutex<String>>,
 }
 
 impl Proxy {
@@ -28,10 +29,12 @@ impl Proxy {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = url.replace(&upstream, &listener.local_addr().unwrap().to_string());
         let network = Arc::new(Mutex::new(Network::Works));
-        let shared = network.clone();
+        let upstream = Arc::new(Mutex::new(upstream));
+        let (shared, address) = (network.clone(), upstream.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
-                let server = TcpStream::connect(&upstream).unwrap();
+                let Ok(server) = TcpStream::connect(&*address.lock()) else { continue };
+                let _ = (client.set_nodelay(true), server.set_nodelay(true));
                 for (from, to, is_reply) in [(&client, &server, false), (&server, &client, true)] {
                     let (from, to, network) =
                         (from.try_clone().unwrap(), to.try_clone().unwrap(), shared.clone());
@@ -39,7 +42,12 @@ impl Proxy {
                 }
             }
         });
-        Self { url, network }
+        Self { url, network, upstream }
+    }
+
+    /// Leads new connections to another port, as a name that is moved after a failover does.
+    pub fn redirect(&self, port: u16) {
+        *self.upstream.lock() = format!("127.0.0.1:{port}");
     }
 
     pub fn set(&self, network: Network) {

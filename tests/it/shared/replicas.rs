@@ -75,7 +75,7 @@ fn after_a_lost_reply_a_caller_recognises_its_own_write() {
 #[test]
 #[ignore = "needs servers"]
 fn a_replica_that_is_cut_off_gets_errors_loses_its_claim_and_carries_on() {
-    for server in [Server::Postgres, Server::Redis] {
+    for server in [Server::Postgres, Server::Sqlx, Server::Redis] {
         let (proxy, name) = (Proxy::to(&server.url()), namespace());
         let (cut_off, other) =
             (behind(&proxy, server, &name), server.open(&name, Store::builder()));
@@ -96,6 +96,31 @@ fn a_replica_that_is_cut_off_gets_errors_loses_its_claim_and_carries_on() {
         successor.complete("second").blocking().unwrap();
         assert_eq!(result_of(&cut_off, "key").unwrap(), b"second");
         complete(&cut_off, "new", "");
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_release_that_does_not_get_through_takes_effect_once_the_server_answers() {
+    for server in [Server::Postgres, Server::Sqlx, Server::Redis] {
+        let (proxy, name) = (Proxy::to(&server.url()), namespace());
+        let (cut_off, other) =
+            (behind(&proxy, server, &name), server.open(&name, Store::builder()));
+        let owner = claimed(claim(&cut_off, "key"));
+        proxy.set(Network::Swallows);
+        assert!(owner.release().blocking().unwrap_err().may_have_committed());
+        proxy.set(Network::Works);
+        eventually(|| other.tenant("shop").unwrap().get("key").blocking().unwrap().is_none());
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs servers"]
+async fn blocking_calls_inside_a_task_do_not_hang_when_tokio_wants_it_to_yield() {
+    let tenant = Server::Redis.open(&namespace(), Store::builder()).tenant("shop").unwrap();
+    for key in 0..200u8 {
+        complete(&tenant, [key], [key]);
+        assert_eq!(result_of(&tenant, [key]).unwrap(), [key]);
     }
 }
 

@@ -42,6 +42,7 @@ macro_rules! conformance_tests {
             records::tenants_and_odd_keys_stay_apart,
             records::a_tenant_stops_at_its_quota,
             records::unfinished_work_is_listed_and_resolved,
+            records::the_owner_of_a_forgotten_key_has_lost_it,
             records::export_and_import_keep_everything,
             records::an_unknown_fingerprint_matches_any_request,
             records::purge_removes_one_tenant,

@@ -124,6 +124,19 @@ pub fn unfinished_work_is_listed_and_resolved(open: Open<'_>) {
     );
 }
 
+pub fn the_owner_of_a_forgotten_key_has_lost_it(open: Open<'_>) {
+    let store = open(Store::builder());
+    let tenant = store.tenant("shop").unwrap();
+    let endings: [fn(onceward::Claim) -> onceward::Op<()>; 3] =
+        [|owner| owner.release(), |owner| owner.complete("late"), |owner| owner.renew()];
+    for end in endings {
+        let owner = claimed(claim(&tenant, "key"));
+        let record = tenant.get("key").blocking().unwrap().unwrap();
+        store.resolve(&record, Resolution::Forget).blocking().unwrap();
+        assert_eq!(end(owner).blocking().unwrap_err().kind(), ErrorKind::ClaimLost);
+    }
+}
+
 pub fn export_and_import_keep_everything(open: Open<'_>) {
     let (source, store, back) =
         (Store::in_memory().unwrap(), open(Store::builder()), Store::in_memory().unwrap());
