@@ -48,13 +48,14 @@ BUGS = [
     ("commit a backup without syncing its files", ACTIONS,
      [(ENGINE + "operator/backup.rs", "file.resize(length).and_then(|()| file.sync())", "file.resize(length)")]),
     ("skip a journal group's checksum", BIT_FLIPS, [(ENGINE + "format/group.rs", "== group[..8]", "!= [0; 8]")]),
-    ("skip an archived record's checksum", BIT_FLIPS, [(ENGINE + "format/frame.rs", "== *checksum", "!= [0; 8]")]),
+    ("skip an archived record's checksum", BIT_FLIPS,
+     [(ENGINE + "format/frame.rs", "== *checksum", "!= [0; 8] || *checksum == [0; 8]")]),
     ("skip a catalog row's checksum", BIT_FLIPS,
      [(ENGINE + "catalog/row.rs", "stored == checksum(key, value)", "true")]),
     ("skip the check of the owner's version", POWER_CUTS,
      [("crates/onceward-core/src/backend.rs", "record.version.token == next.token", "true")]),
     ("release the key after a 408", ["--services", "10000"],
-     [("crates/onceward-http/src/disposition.rs", "307 | 308 | 401", "307 | 308 | 401 | 408")]),
+     [("crates/onceward-http/src/disposition.rs", "408 | 503 | 504 => Self::Abandon,", "408 => Self::Release, 503 | 504 => Self::Abandon,")]),
 ]
 
 

@@ -94,7 +94,7 @@ set_up_postgres() {
         -keyout "$dir/server.key" -out "$dir/server.crt" 2>/dev/null
     cat >>"$dir/postgresql.conf" <<CONF
 listen_addresses = '127.0.0.1'
-unix_socket_directories = '$dir'
+unix_socket_directories = '$ONCEWARD_SERVERS/sockets'
 max_connections = 300
 ssl = on
 CONF
@@ -164,6 +164,7 @@ export ONCEWARD_SERVERS
 chmod 755 "$ONCEWARD_SERVERS"
 trap 'for name in "${servers[@]}" primary standby; do stop "$name" 2>/dev/null || true; done; rm -rf "$ONCEWARD_SERVERS"' EXIT
 for name in "${servers[@]}" primary standby redis.tls "${nodes[@]/%/.bus}"; do pick_port "$name"; done
+directory_for_postgres "$ONCEWARD_SERVERS/sockets"
 set_up_postgres postgres
 set_up_pgbouncer
 set_up_sentinels

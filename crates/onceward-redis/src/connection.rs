@@ -73,6 +73,10 @@ impl Connector {
         Ok(self.link.lock().insert(link.into()).clone())
     }
 
+    pub(crate) fn may_be_cluster(&self) -> bool {
+        !matches!(self.link.lock().as_deref(), Some(Link::Single(_)))
+    }
+
     pub(crate) fn disconnect(&self) {
         *self.link.lock() = None;
     }

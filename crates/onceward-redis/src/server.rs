@@ -41,7 +41,10 @@ impl Redis {
 
 impl Server for Redis {
     const NAME: &'static str = "Redis";
-    const RESENDS_UNASKED: bool = true;
+
+    fn resends_unasked(&self) -> bool {
+        self.connector.may_be_cluster()
+    }
 
     /// The server gives one sync to all that has reached it, so to hold a batch back only delays it.
     /// But a wait for replicas holds up the whole connection, so few should do for many writes.

@@ -78,7 +78,9 @@ pub trait Server: Send + Sync + 'static {
     const NAME: &'static str;
 
     /// Whether a swap that a batch leaves unsettled may have met a copy of itself.
-    const RESENDS_UNASKED: bool = false;
+    fn resends_unasked(&self) -> bool {
+        false
+    }
 
     /// How many batches of one lane may be on their way before the next waits, and grows.
     fn batches_in_flight(&self) -> usize;

@@ -143,7 +143,7 @@ impl<S: Server> Shared<S> {
             let Call { swap, tries, .. } = &mut *call;
             let swapped = tries.run(&this.server, || this.server.swap(swap, prospect)).await;
             // Any other error is the server's answer to this swap, which found no copy of itself.
-            tries.lost_a_reply |= S::RESENDS_UNASKED
+            tries.lost_a_reply |= this.server.resends_unasked()
                 && prospect == Prospect::Doubtful
                 && swapped.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unavailable);
             this.finish(call, swapped);

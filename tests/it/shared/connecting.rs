@@ -26,7 +26,7 @@ fn connect_to_postgres(url: &str) -> onceward::Result<Store> {
 #[ignore = "needs servers"]
 async fn the_urls_of_libpq_and_of_hosted_providers_connect() {
     use_rustls_as_an_application();
-    let (port, roots, directory) = (port("postgres"), certificate_file(), server_file("postgres"));
+    let (port, roots, directory) = (port("postgres"), certificate_file(), server_file("sockets"));
     let at =
         |host: &str, query: &str| format!("postgresql://onceward@{host}:{port}/postgres?{query}");
     let key = server_file("postgres/server.key");

@@ -99,8 +99,9 @@ impl Server {
             }
             Self::Sqlx => {
                 let _in_runtime = APPLICATION.enter();
-                let pool = PgPoolOptions::new().max_connections(2 * POOL_SIZE).connect_lazy(url);
-                let builder = onceward_sqlx::builder(&pool.unwrap());
+                let pool = PgPoolOptions::new().max_connections(POOL_SIZE).connect_lazy(url);
+                let builder =
+                    onceward_sqlx::builder(&pool.unwrap()).max_connections(POOL_SIZE as usize);
                 builder.table(namespace).store(store).lease(lease).timeout(timeout).connect()
             }
             Self::Redis | Self::Cluster | Self::Sentinel => {
