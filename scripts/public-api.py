@@ -12,7 +12,7 @@ import sys
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 RECORDED = ROOT / "tests/public-api.txt"
-CRATES = ["onceward", "onceward_http", "onceward_postgres", "onceward_redis", "onceward_sqlx"]
+CRATES = ["onceward", "onceward_actix", "onceward_http", "onceward_postgres", "onceward_redis", "onceward_sqlx"]
 SIGNATURE = re.compile(r'class="(?:code-header|rust item-decl|structfield section-header)">(.*?)</(?:h3|h4|pre|code)>', re.S)
 # Methods of traits repeat what their `impl` line says, and these traits are the compiler's own.
 NOISE = re.compile(r"^fn |^impl\b.* !?(Freeze|UnsafeUnpin|StructuralPartialEq|RefUnwindSafe|UnwindSafe) for")

@@ -4,6 +4,9 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+#[doc = include_str!("../docs/adapters.md")]
+struct Adapters;
+
 #[doc = include_str!("../docs/http.md")]
 struct Http;
 

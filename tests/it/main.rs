@@ -14,6 +14,7 @@ mod fingerprints;
 mod fixtures;
 mod full_disk;
 mod fuzz_seeds;
+mod grpc;
 mod http;
 mod kill;
 mod ledger;
@@ -30,6 +31,7 @@ mod support;
 mod tables;
 mod typed;
 mod waiting;
+mod webhook;
 
 mod embedded_conformance {
     onceward_testkit::conformance_tests!(crate::support::embedded);

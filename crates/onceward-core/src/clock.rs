@@ -3,7 +3,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use event_listener::Event;
-use rustix::time::{ClockId, clock_gettime};
 
 use crate::{BoxFuture, Span, Timestamp};
 
@@ -25,7 +24,16 @@ impl Clock for SystemClock {
         SystemTime::now().into()
     }
 
+    #[cfg(not(unix))]
     fn elapsed(&self) -> Span {
+        use std::time::Instant;
+        static START: std::sync::LazyLock<Instant> = std::sync::LazyLock::new(Instant::now);
+        START.elapsed().into()
+    }
+
+    #[cfg(unix)]
+    fn elapsed(&self) -> Span {
+        use rustix::time::{ClockId, clock_gettime};
         // Unlike `Instant`, these go on while the machine is suspended.
         #[cfg(target_os = "linux")]
         let now = clock_gettime(ClockId::Boottime);

@@ -22,26 +22,40 @@ pub enum NullMembers {
 
 /// The canonical bytes of `text`, unless it is not JSON or nests too deep.
 pub fn canonical(text: &[u8], nulls: NullMembers) -> Option<Vec<u8>> {
-    canonical_with(text, nulls, &|_| true)
+    canonical_with(text, nulls, None)
 }
 
-/// The same, with only those top-level members whose name `counts`.
+/// A step from a value to one inside it.
+#[derive(Debug)]
+pub enum Step<'a> {
+    /// An object's member, by its name.
+    Member(Cow<'a, str>),
+    /// An array's item, by its index.
+    Item(usize),
+}
+
+/// Says whether the value at a path counts.
+pub type Selector<'a> = &'a dyn Fn(&[Step<'_>]) -> bool;
+
+/// The same, with only those members and items that count.
 pub fn canonical_with(
     text: &[u8],
     nulls: NullMembers,
-    counts: &dyn Fn(&str) -> bool,
+    counts: Option<Selector<'_>>,
 ) -> Option<Vec<u8>> {
     // Validated first, so the walk below need only find where each token ends.
     serde_json::from_slice::<IgnoredAny>(text).ok()?;
     let mut out = Vec::with_capacity(2 * text.len());
-    Walk { rest: text, nulls, counts }.value(&mut out, DEPTH_MAX)?;
+    Walk { rest: text, nulls, counts, path: Vec::new() }.value(&mut out, DEPTH_MAX)?;
     Some(out)
 }
 
 struct Walk<'a> {
     rest: &'a [u8],
     nulls: NullMembers,
-    counts: &'a dyn Fn(&str) -> bool,
+    counts: Option<Selector<'a>>,
+    /// It is kept only for `counts`.
+    path: Vec<Step<'a>>,
 }
 
 impl<'a> Walk<'a> {
@@ -70,8 +84,10 @@ impl<'a> Walk<'a> {
         if self.eat(b'[') {
             let depth_left = depth_left.checked_sub(1)?;
             out.push(b'[');
+            let mut index = 0;
             while !self.eat(b']') {
-                self.value(out, depth_left)?;
+                self.child(|| Step::Item(index), out, depth_left)?;
+                index += 1;
             }
             out.push(b']');
             return Some(());
@@ -89,13 +105,31 @@ impl<'a> Walk<'a> {
         Some(())
     }
 
+    /// Writes a member's or an item's value if it counts, and says whether it does.
+    fn child(
+        &mut self,
+        step: impl FnOnce() -> Step<'a>,
+        out: &mut Vec<u8>,
+        depth_left: usize,
+    ) -> Option<bool> {
+        let Some(counts) = self.counts else { return self.value(out, depth_left).and(Some(true)) };
+        let start = out.len();
+        self.path.push(step());
+        self.value(out, depth_left)?;
+        let counts = counts(&self.path);
+        self.path.pop();
+        if !counts {
+            out.truncate(start);
+        }
+        Some(counts)
+    }
+
     fn object(&mut self, out: &mut Vec<u8>, depth_left: usize) -> Option<()> {
         let (mut members, mut values) = (Vec::new(), Vec::with_capacity(256));
         while !self.eat(b'}') {
             let (name, start) = (self.string()?, values.len());
-            self.value(&mut values, depth_left)?;
-            let counts =
-                depth_left < DEPTH_MAX - 1 || (self.counts)(&String::from_utf8_lossy(&name));
+            let step = || Step::Member(String::from_utf8_lossy(&name).into_owned().into());
+            let counts = self.child(step, &mut values, depth_left)?;
             if counts && (self.nulls == NullMembers::Keep || values[start..] != *b"n") {
                 members.push((name, start..values.len()));
             }

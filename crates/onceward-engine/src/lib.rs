@@ -20,9 +20,6 @@
 //! | `operator` | listing, verifying, backing up, compacting and salvaging |
 //! | `engine` | the threads, and the `Backend` trait |
 
-#[cfg(not(unix))]
-compile_error!("onceward's embedded store needs a Unix system: it locks and syncs a directory");
-
 mod archive;
 mod base;
 mod catalog;

@@ -43,21 +43,22 @@ impl Background {
 }
 
 /// What one request would add to the background.
-pub(crate) struct Cost {
+pub struct Cost {
     pub(crate) background: Arc<Background>,
     pub(crate) request_bytes: usize,
 }
 
 impl Cost {
     /// Counts the request until the returned value is dropped.
-    pub(crate) fn charge(&self) -> Charge {
+    pub fn charge(&self) -> Charge {
         self.background.handlers.fetch_add(1, Relaxed);
         self.background.request_bytes.fetch_add(self.request_bytes, Relaxed);
         Charge(Self { background: self.background.clone(), ..*self })
     }
 }
 
-pub(crate) struct Charge(Cost);
+/// Counts a request as in the background.
+pub struct Charge(Cost);
 
 impl Drop for Charge {
     fn drop(&mut self) {

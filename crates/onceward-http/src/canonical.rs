@@ -5,6 +5,8 @@ use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use percent_encoding::percent_decode;
 
+use crate::fields::Fields;
+
 /// The request's URI before any router stripped a prefix, which may name what is charged.
 #[cfg_attr(not(any(feature = "axum", feature = "axum-07")), allow(unused_variables))]
 pub(crate) fn original_uri(parts: &Parts) -> Option<&Uri> {
@@ -32,10 +34,16 @@ pub(crate) fn is_path_hidden(parts: &Parts) -> bool {
     original_uri(parts).is_none() && format!("{:?}", parts.extensions).contains("::NestedPath")
 }
 
-/// A form or query with its fields in order of their names, and in one percent-encoding.
-pub(crate) fn form(encoded: &[u8]) -> String {
+/// A form or query with the fields that count in order of their names, and in one percent-encoding.
+pub(crate) fn form(encoded: &[u8], counted: &Fields) -> String {
+    let counts = |field: &&[u8]| {
+        let first = || form_urlencoded::parse(field).next();
+        matches!(counted, Fields::All) || first().is_none_or(|(name, _)| counted.counts_form(&name))
+    };
     let mut respelled = String::with_capacity(encoded.len());
-    for field in encoded.split(|&byte| byte == b'&').filter(|field| !field.is_empty()) {
+    for field in
+        encoded.split(|&byte| byte == b'&').filter(|field| !field.is_empty()).filter(counts)
+    {
         for (part, separator) in field.splitn(2, |&byte| byte == b'=').zip(["", "="]) {
             respelled.push_str(separator);
             for (index, word) in part.split(|&byte| byte == b'+').enumerate() {

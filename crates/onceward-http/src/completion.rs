@@ -9,9 +9,9 @@ use http::Response;
 use onceward::{Claim, Error, ErrorKind, Result, SqlTransaction, Transaction};
 use parking_lot::Mutex;
 
-use crate::Disposition;
 use crate::body::{Body, BoxError, Tail};
-use crate::layer::Settings;
+use crate::settings::Settings;
+use crate::{Disposition, result};
 
 /// Holds a request's claim until the handler takes it, or has returned.
 pub(crate) type ClaimSlot = Mutex<Option<Claim>>;
@@ -79,7 +79,7 @@ impl Completion {
     ///
     /// # Errors
     /// Those of [`Claim::complete_and_commit`]. A second call gets
-    /// [`ClaimLost`](ErrorKind::ClaimLost), and a streamed body
+    /// [`ClaimLost`](ErrorKind::ClaimLost), and a streamed body or a failed redaction
     /// [`InvalidInput`](ErrorKind::InvalidInput).
     pub async fn commit<Driver, B>(
         &self,
@@ -135,17 +135,21 @@ impl Completion {
 
 fn encode(settings: &Settings, response: Response<Body>) -> Result<Encoded> {
     let (parts, body) = response.into_parts();
-    let limit = settings.stored_body_bytes_max();
+    let limit = result::body_bytes_max(settings);
     // To wait for a stream would hold the transaction open for as long.
     let body =
         body.buffer(limit).now_or_never().filter(|body| !matches!(body.tail, Tail::Broken(_)));
     let body = body.ok_or_else(|| {
         Error::new(ErrorKind::InvalidInput, "a response that is committed must be in memory")
     })?;
-    let result = settings.encode(&parts, &body).ok_or_else(|| {
+    let result = result::encode(settings, &parts, &body).map_err(|error| {
+        Error::new(ErrorKind::InvalidInput, format!("cannot redact the response: {error}"))
+    })?;
+    let result = result.ok_or_else(|| {
         Error::new(ErrorKind::TooLarge, format!("the response is over the limit of {limit} bytes"))
     })?;
-    let disposition = settings.chosen_disposition(&parts).unwrap_or(Disposition::of(parts.status));
+    let disposition =
+        result::chosen_disposition(settings, &parts).unwrap_or(Disposition::of(parts.status));
     let is_success = disposition == Disposition::Complete;
     Ok(Encoded { response: Response::from_parts(parts, body), result, is_success })
 }

@@ -4,11 +4,14 @@ use std::convert::Infallible;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
+use http::HeaderName;
+use http::header::HOST;
 use http::request::Parts;
 use onceward::{Fingerprint, FingerprintBuilder};
 use onceward_core::json::{self, NullMembers};
 
 use crate::canonical::{self, ContentType};
+use crate::fields::Fields;
 
 const FORM: &str = "application/x-www-form-urlencoded";
 const MULTIPART: &str = "multipart/form-data";
@@ -36,23 +39,50 @@ pub(crate) struct Format1;
 /// # Ok::<(), http::Error>(())
 /// ```
 pub fn request_fingerprint(parts: &Parts, body: &[u8]) -> Fingerprint {
-    with_fields(parts, body, &|_| true)
+    with_fields(parts, body, &Fields::All)
 }
 
-pub(crate) fn with_fields(
+/// Adds the values of some headers to a fingerprint.
+pub(crate) fn with_headers(
+    fingerprint: Fingerprint,
     parts: &Parts,
-    body: &[u8],
-    counts: &dyn Fn(&str) -> bool,
+    names: &[HeaderName],
 ) -> Fingerprint {
+    if names.is_empty() {
+        return fingerprint;
+    }
+    let mut all =
+        Fingerprint::builder().part("onceward-http headers").part(fingerprint.to_string());
+    for name in names {
+        let mut values =
+            Vec::from_iter(parts.headers.get_all(name).iter().map(|it| it.as_bytes().to_vec()));
+        if name == HOST {
+            values = parts.uri.authority().map_or(values, |host| vec![host.as_str().into()]);
+            values.iter_mut().for_each(|host| host.make_ascii_lowercase());
+        }
+        all = all.part(name).part((values.len() as u64).to_le_bytes());
+        all = values.into_iter().fold(all, FingerprintBuilder::part);
+    }
+    all.finish()
+}
+
+pub(crate) fn with_fields(parts: &Parts, body: &[u8], fields: &Fields) -> Fingerprint {
     let (is_format_1, content_type) =
         (parts.extensions.get::<Format1>().is_some(), ContentType::of(parts));
     let uri =
         if is_format_1 { canonical::format_1_uri(parts) } else { canonical::original_uri(parts) };
     let uri = uri.unwrap_or(&parts.uri);
-    let query = uri.query().unwrap_or_default();
+    let (query, body) = match fields {
+        Fields::PathOnly => ("", &[][..]),
+        _ => (uri.query().unwrap_or_default(), body),
+    };
     let head = (Fingerprint::builder().part("onceward-http 1").part(parts.method.as_str()))
         .part(uri.path())
-        .part(if is_format_1 { query.into() } else { canonical::form(query.as_bytes()) });
+        .part(if is_format_1 {
+            query.into()
+        } else {
+            canonical::form(query.as_bytes(), &Fields::All)
+        });
     // Each way to read a body implies one media type, which so keeps its fingerprint of format 1.
     let read_as = |way: &str, implied_type: &str| {
         let counted = (!is_format_1 && !body.is_empty()).then(|| content_type.canonical());
@@ -61,16 +91,20 @@ pub(crate) fn with_fields(
             None => head.clone().part(way),
         }
     };
-    let understood = if content_type.is_json() {
+    let understood = if matches!(fields, Fields::PathOnly) {
+        None
+    } else if content_type.is_json() {
+        let counts: json::Selector<'_> = &|path| fields.counts_json(path);
+        let counts = (!matches!(fields, Fields::All)).then_some(counts);
         json::canonical_with(body, NullMembers::Keep, counts)
             .map(|canonical| read_as("json", "application/json").part(canonical))
     } else if content_type.is(MULTIPART) {
         // The whole body is at hand, so the parser never waits.
-        multipart(read_as("multipart", MULTIPART), content_type.text, body, counts)
+        multipart(read_as("multipart", MULTIPART), content_type.text, body, fields)
             .now_or_never()
             .and_then(Result::ok)
     } else if content_type.is(FORM) && !is_format_1 && !body.is_empty() {
-        Some(read_as("form", FORM).part(canonical::form(body)))
+        Some(read_as("form", FORM).part(canonical::form(body, fields)))
     } else {
         None
     };
@@ -81,12 +115,12 @@ async fn multipart(
     mut fingerprint: FingerprintBuilder,
     content_type: &str,
     body: &[u8],
-    counts: &dyn Fn(&str) -> bool,
+    fields: &Fields,
 ) -> multer::Result<FingerprintBuilder> {
     let whole = stream::iter([Ok::<_, Infallible>(Bytes::copy_from_slice(body))]);
     let mut form = multer::Multipart::new(whole, multer::parse_boundary(content_type)?);
     while let Some(field) = form.next_field().await? {
-        if !field.name().is_none_or(counts) {
+        if !field.name().is_none_or(|name| fields.counts_multipart(name)) {
             continue;
         }
         let mut headers: Vec<_> = field.headers().iter().collect();

@@ -24,7 +24,7 @@ impl<E: Send + 'static> ResponseFuture<E> {
     /// `admit` breaks with an answer, or goes on with the work that must finish.
     pub(crate) fn new<A, R>(admit: A) -> Self
     where
-        A: Future<Output = ControlFlow<Answer<E>, (R, Cost)>> + Send + 'static,
+        A: Future<Output = ControlFlow<Answer<E>, (R, Option<Cost>)>> + Send + 'static,
         R: Future<Output = Answer<E>> + Send + 'static,
     {
         Self(Some(Box::pin(Stage::Admitting { admit })))
@@ -70,11 +70,13 @@ pin_project! {
     #[project = Projected]
     enum Stage<A, R> {
         Admitting { #[pin] admit: A },
-        Running { #[pin] run: R, cost: Cost },
+        Running { #[pin] run: R, cost: Option<Cost> },
     }
 }
 
-impl<A: Future<Output = ControlFlow<R::Output, (R, Cost)>>, R: Future> Future for Stage<A, R> {
+impl<A: Future<Output = ControlFlow<R::Output, (R, Option<Cost>)>>, R: Future> Future
+    for Stage<A, R>
+{
     type Output = R::Output;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<R::Output> {
@@ -97,7 +99,7 @@ where
     fn cost_of_finishing(&self) -> Option<&Cost> {
         match self {
             Self::Admitting { .. } => None,
-            Self::Running { cost, .. } => Some(cost),
+            Self::Running { cost, .. } => cost.as_ref(),
         }
     }
 }

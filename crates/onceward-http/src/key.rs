@@ -1,8 +1,8 @@
-//! Reading the key from its header.
+//! Reading the key from its header, and checking it.
 
 use http::{HeaderMap, HeaderName};
 
-use crate::problem::Problem;
+use crate::{Problem, ProblemKind};
 
 /// `None` if the header is absent.
 pub(crate) fn from_headers(
@@ -12,15 +12,29 @@ pub(crate) fn from_headers(
 ) -> Result<Option<String>, Problem> {
     let mut values = headers.get_all(name).iter();
     let Some(value) = values.next() else { return Ok(None) };
-    let checked = match parse(value.as_bytes()) {
-        _ if values.next().is_some() => Err("is repeated".into()),
-        Ok(key) if key.is_empty() => Err("is empty".into()),
-        Ok(key) if key.len() > length_max => {
-            Err(format!("has {} characters; the limit is {length_max}", key.len()))
+    let key =
+        if values.next().is_some() { Err("is repeated".into()) } else { parse(value.as_bytes()) };
+    let checked = key.and_then(|key| check_length(key, length_max));
+    checked.map(Some).map_err(|fault| invalid(format!("The {name} header {fault}.")))
+}
+
+/// For a key that a hook has found.
+pub(crate) fn from_hook(key: String, length_max: usize) -> Result<String, Problem> {
+    check_length(key, length_max).map_err(|fault| invalid(format!("The request's key {fault}.")))
+}
+
+fn invalid(detail: String) -> Problem {
+    Problem::new(ProblemKind::InvalidKey, detail)
+}
+
+fn check_length(key: String, length_max: usize) -> Result<String, String> {
+    match key.chars().count() {
+        0 => Err("is empty".into()),
+        length if length > length_max => {
+            Err(format!("has {length} characters; the limit is {length_max}"))
         }
-        parsed => parsed,
-    };
-    checked.map(Some).map_err(|fault| Problem::InvalidKey(format!("The {name} header {fault}.")))
+        _ => Ok(key),
+    }
 }
 
 /// Takes the draft's quoted string, and the bare form that SDKs send.

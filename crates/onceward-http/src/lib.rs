@@ -36,19 +36,29 @@
 //! commit its own data together with its response. Put authentication, compression and time-outs
 //! outside this layer. On a tokio runtime, a handler that has started runs to its end even if the
 //! client leaves.
+//!
+//! The same layer also serves [webhooks](IdempotencyLayer::webhook) and [gRPC](GrpcLayer), and
+//! actix-web through `onceward-actix`.
 
+mod admission;
 mod background;
 mod body;
 mod canonical;
 mod completion;
 mod disposition;
-mod exchange;
+mod fields;
 mod fingerprint;
 mod future;
+mod grpc;
+mod grpc_status;
 mod key;
 mod layer;
 mod problem;
+mod refusal;
+mod result;
+mod run;
 mod service;
+mod settings;
 mod stored;
 
 pub use body::Body;
@@ -56,13 +66,19 @@ pub use completion::Completion;
 pub use disposition::Disposition;
 pub use fingerprint::request_fingerprint;
 pub use future::ResponseFuture;
+pub use grpc::{Grpc, GrpcLayer};
 pub use layer::IdempotencyLayer;
+pub use problem::{Problem, ProblemKind};
 pub use service::Idempotency;
 pub use stored::encode_response;
 
-/// For onceward's own tests and fuzz targets. **Not public API.**
+/// For onceward's own adapters, tests and fuzz targets. **Not public API.**
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::admission::{Admission, Screened, screen};
+    pub use crate::background::{Charge, Cost};
+    pub use crate::run::Run;
+
     /// The key that a header value names, or why it names none.
     pub fn parse_key(value: &[u8]) -> Result<String, String> {
         crate::key::parse(value)

@@ -1,160 +1,177 @@
-//! The layer's own answers, as RFC 9457 problem details.
+//! The layer's own answers, apart from how they are worded on the wire.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderValue, Response, StatusCode};
+use http::StatusCode;
 use onceward::{Error, ErrorKind};
 use onceward_core::callback::contain;
 
-use crate::{Body, Disposition};
+const RETRY_AFTER_MIN: Duration = Duration::from_secs(1);
+const RETRY_AFTER_MAX: Duration = Duration::from_secs(60);
 
-#[derive(Debug)]
-pub(crate) enum Problem {
-    MissingKey(String),
-    InvalidKey(String),
+/// Why the layer answers a request itself. See
+/// [`render_problems`](crate::IdempotencyLayer::render_problems).
+#[derive(Clone, Debug)]
+pub struct Problem {
+    kind: ProblemKind,
+    detail: Cow<'static, str>,
+    retry_after: Option<Duration>,
+}
+
+/// The kinds of [`Problem`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ProblemKind {
+    /// The request has no key.
+    MissingKey,
+    /// The key is empty, repeated, malformed or too long.
+    InvalidKey,
+    /// The request names no valid tenant.
     NoTenant,
-    BodyTooLarge(usize),
-    BodyBroken,
-    InProgress(Duration),
-    Mismatch,
+    /// The request's body is over the limit.
+    BodyTooLarge,
+    /// The request's body broke off.
+    BodyUnreadable,
+    /// A request with this key is running.
+    InProgress,
+    /// The key was first used for a different request.
+    KeyReused,
+    /// A request with this key was cut short, and may have taken effect.
     OutcomeUnknown,
-    /// With the status of the response that was too large.
-    ResponseNotStored(u16),
+    /// The request was carried out, but its response was too large to keep.
+    ResponseNotStored,
+    /// The request was carried out, but its stored result is not a response.
     ResponseUnreadable,
+    /// The tenant or the store is at its quota.
     QuotaExceeded,
+    /// The store is down.
     StoreUnavailable,
+    /// Too many handlers are running for clients that have left.
     Overloaded,
+    /// The layer's set-up is not safe.
     Misconfigured,
+    /// A hook failed or panicked before the handler ran.
+    HookFailed,
 }
 
-impl From<Error> for Problem {
-    /// The error's text stays in the log: it may name paths and servers.
-    fn from(error: Error) -> Self {
-        match error.kind() {
-            ErrorKind::QuotaExceeded => Self::QuotaExceeded,
-            ErrorKind::TooLarge => Self::InvalidKey("The key is too long.".into()),
-            _ => {
-                contain(
-                    || tracing::error!(target: "onceward", %error, "cannot claim a request's key"),
-                );
-                Self::StoreUnavailable
-            }
-        }
-    }
-}
-
-impl Problem {
-    /// For a set-up that could run a handler twice or replay the wrong response. `remedy` is logged.
-    pub(crate) fn misconfigured(remedy: &str) -> Self {
-        contain(|| tracing::error!(target: "onceward", "a request was refused: {remedy}"));
-        Self::Misconfigured
+impl ProblemKind {
+    /// Its name in the default answers, such as `key-reused`.
+    pub fn code(self) -> &'static str {
+        self.describe().1
     }
 
-    /// The status, the fragment of the `type`, and the title.
-    fn kind(&self) -> (StatusCode, &'static str, &'static str) {
+    /// The status, the code and the title.
+    pub(crate) fn describe(self) -> (StatusCode, &'static str, &'static str) {
         use StatusCode as S;
-        let server_error = S::INTERNAL_SERVER_ERROR;
+        let (server_error, unavailable) = (S::INTERNAL_SERVER_ERROR, S::SERVICE_UNAVAILABLE);
         match self {
-            Self::MissingKey(_) => (S::BAD_REQUEST, "missing-key", "Idempotency key missing"),
-            Self::InvalidKey(_) => (S::BAD_REQUEST, "invalid-key", "Idempotency key invalid"),
+            Self::MissingKey => (S::BAD_REQUEST, "missing-key", "Idempotency key missing"),
+            Self::InvalidKey => (S::BAD_REQUEST, "invalid-key", "Idempotency key invalid"),
             Self::NoTenant => (S::UNAUTHORIZED, "no-tenant", "Account unknown"),
-            Self::BodyTooLarge(_) => (S::PAYLOAD_TOO_LARGE, "body-too-large", "Body too large"),
-            Self::BodyBroken => (S::BAD_REQUEST, "body-unreadable", "Body unreadable"),
-            Self::InProgress(_) => (S::CONFLICT, "in-progress", "Request in progress"),
-            Self::Mismatch => (S::UNPROCESSABLE_ENTITY, "key-reused", "Idempotency key reused"),
+            Self::BodyTooLarge => (S::PAYLOAD_TOO_LARGE, "body-too-large", "Body too large"),
+            Self::BodyUnreadable => (S::BAD_REQUEST, "body-unreadable", "Body unreadable"),
+            Self::InProgress => (S::CONFLICT, "in-progress", "Request in progress"),
+            Self::KeyReused => (S::UNPROCESSABLE_ENTITY, "key-reused", "Idempotency key reused"),
             Self::OutcomeUnknown => (server_error, "outcome-unknown", "Outcome unknown"),
-            Self::ResponseNotStored(_) => {
-                (server_error, "response-not-stored", "Response not stored")
-            }
+            Self::ResponseNotStored => (server_error, "response-not-stored", "Response not stored"),
             Self::ResponseUnreadable => {
                 (server_error, "response-unreadable", "Stored response unreadable")
             }
             Self::QuotaExceeded => (S::TOO_MANY_REQUESTS, "quota-exceeded", "Too many keys"),
             Self::StoreUnavailable => {
-                (S::SERVICE_UNAVAILABLE, "store-unavailable", "Idempotency store unavailable")
+                (unavailable, "store-unavailable", "Idempotency store unavailable")
             }
-            Self::Overloaded => (S::SERVICE_UNAVAILABLE, "overloaded", "Too much work in progress"),
+            Self::Overloaded => (unavailable, "overloaded", "Too much work in progress"),
             Self::Misconfigured => (server_error, "misconfigured", "Idempotency misconfigured"),
+            Self::HookFailed => (server_error, "hook-failed", "Idempotency hook failed"),
         }
     }
+}
 
-    fn detail(self) -> String {
-        match self {
-            Self::MissingKey(detail) | Self::InvalidKey(detail) => detail,
-            Self::NoTenant => "The request does not identify an account.".into(),
-            Self::BodyTooLarge(limit) => format!("The request body is over {limit} bytes."),
-            Self::BodyBroken => "The request body did not arrive whole. Nothing was done.".into(),
-            Self::InProgress(_) => "A request with this key is running. Retry later.".into(),
-            Self::Mismatch => "This key was first used for a different request.".into(),
-            Self::OutcomeUnknown => "A request with this key was cut short, and may have taken \
-                                     effect. Find out before you send it with a new key."
-                .into(),
-            Self::ResponseNotStored(status) => format!(
-                "The request was carried out and answered with status {status}, but the response \
-                 was too large to keep."
+impl Problem {
+    /// What went wrong.
+    pub fn kind(&self) -> ProblemKind {
+        self.kind
+    }
+
+    /// A sentence or two for the client. It names no path, server or stored data.
+    pub fn detail(&self) -> &str {
+        &self.detail
+    }
+
+    /// Whether sending the same request again, with the same key, can help.
+    pub fn is_retryable(&self) -> bool {
+        self.retry_after.is_some()
+    }
+
+    /// How long to wait before that, in whole seconds.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// For a request that a retry cannot help.
+    pub(crate) fn new(kind: ProblemKind, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind, detail: detail.into(), retry_after: None }
+    }
+
+    pub(crate) fn temporary(kind: ProblemKind, detail: &'static str) -> Self {
+        Self::new(kind, detail).retryable_if(true)
+    }
+
+    fn retryable_if(self, is_retryable: bool) -> Self {
+        Self { retry_after: is_retryable.then_some(RETRY_AFTER_MIN), ..self }
+    }
+
+    /// Work that has run for long is likely to go on for long, so retries grow further apart.
+    pub(crate) fn in_progress(running_for: Duration) -> Self {
+        let wait = Duration::from_secs(running_for.as_secs() / 2);
+        let retry_after = Some(wait.clamp(RETRY_AFTER_MIN, RETRY_AFTER_MAX));
+        let detail = "A request with this key is running. Retry later.";
+        Self { retry_after, ..Self::new(ProblemKind::InProgress, detail) }
+    }
+
+    /// A retry helps if the layer `resumes` such requests.
+    pub(crate) fn outcome_unknown(resumes: bool) -> Self {
+        let detail = "A request with this key was cut short, and may have taken effect. Find out \
+                      before you send it with a new key.";
+        Self::new(ProblemKind::OutcomeUnknown, detail).retryable_if(resumes)
+    }
+
+    /// For a set-up that could run a handler twice or replay the wrong response. `remedy` is logged.
+    pub(crate) fn misconfigured(remedy: &str) -> Self {
+        contain(|| tracing::error!(target: "onceward", "a request was refused: {remedy}"));
+        let detail = "The service cannot make this request safe to retry, and its log says why. \
+                      Nothing was done.";
+        Self::new(ProblemKind::Misconfigured, detail)
+    }
+
+    /// `cause` is logged.
+    pub(crate) fn hook_failed(cause: &str) -> Self {
+        contain(
+            || tracing::error!(target: "onceward", ?cause, "a hook of the idempotency layer failed"),
+        );
+        let detail = "The service failed while it checked this request, and its log says why. Nothing was done.";
+        Self::new(ProblemKind::HookFailed, detail)
+    }
+
+    /// The error's text stays in the log: it may name paths and servers.
+    pub(crate) fn of_store(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::QuotaExceeded => Self::temporary(
+                ProblemKind::QuotaExceeded,
+                "No new key is accepted for now. Nothing was done.",
             ),
-            Self::ResponseUnreadable => {
-                "The request was carried out, but its response cannot be replayed.".into()
-            }
-            Self::QuotaExceeded => "No new key is accepted for now. Nothing was done.".into(),
-            Self::StoreUnavailable | Self::Overloaded => {
-                "Nothing was done. Retry with the same key.".into()
-            }
-            Self::Misconfigured => {
-                "The service cannot make this request safe to retry, and its log says why. Nothing \
-                 was done."
-                    .into()
+            ErrorKind::TooLarge => Self::new(ProblemKind::InvalidKey, "The key is too long."),
+            _ => {
+                contain(
+                    || tracing::error!(target: "onceward", %error, "cannot claim a request's key"),
+                );
+                Self::temporary(
+                    ProblemKind::StoreUnavailable,
+                    "Nothing was done. Retry with the same key.",
+                )
             }
         }
-    }
-
-    /// The `type` of the `error` object, in the words of Stripe's API, whose clients act on it.
-    fn error_type(&self) -> &'static str {
-        match self {
-            Self::InProgress(_) | Self::Mismatch => "idempotency_error",
-            Self::QuotaExceeded => "rate_limit_error",
-            _ if self.kind().0.is_client_error() => "invalid_request_error",
-            _ => "api_error",
-        }
-    }
-
-    pub(crate) fn into_response(
-        self,
-        documentation_url: &str,
-        challenge: &HeaderValue,
-    ) -> Response<Body> {
-        let ((status, name, title), error_type) = (self.kind(), self.error_type());
-        let mut response = Response::new(Body::default());
-        *response.status_mut() = status;
-        // A layer around this one, with a key of its own, must not store the refusal.
-        response.extensions_mut().insert(Disposition::Release);
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
-        headers.extend(match &self {
-            Self::InProgress(wait) => Some((RETRY_AFTER, wait.as_secs().max(1).into())),
-            Self::QuotaExceeded | Self::StoreUnavailable | Self::Overloaded => {
-                Some((RETRY_AFTER, 1.into()))
-            }
-            Self::NoTenant => Some((WWW_AUTHENTICATE, challenge.clone())),
-            _ => None,
-        });
-        if matches!(
-            self,
-            Self::OutcomeUnknown | Self::ResponseNotStored(_) | Self::ResponseUnreadable
-        ) {
-            response.extensions_mut().insert(Disposition::Abandon);
-        }
-        let detail = self.detail();
-        let document = serde_json::json!({
-            "type": format!("{documentation_url}#{name}"),
-            "title": title,
-            "status": status.as_u16(),
-            "detail": detail,
-            // Some clients take any body without this object for a success, whatever its status.
-            "error": {"type": error_type, "code": name, "message": detail},
-        });
-        response.map(|_| Bytes::from(document.to_string()).into())
     }
 }

@@ -1,30 +1,25 @@
+//! The adapter for tower.
+
 use std::fmt;
-use std::future::{Pending, poll_fn};
+use std::future::Pending;
 use std::ops::ControlFlow;
-use std::panic::AssertUnwindSafe;
-use std::pin::pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use tower_service::Service;
 
-use crate::background::Cost;
+use crate::IdempotencyLayer;
+use crate::admission::{self, Admission};
 use crate::body::{Body, BoxError};
-use crate::completion::{ClaimSlot, Completion};
-use crate::disposition::Observed;
-use crate::exchange::Admitted;
 use crate::future::ResponseFuture;
-use crate::layer::Settings;
-use crate::problem::Problem;
 
-/// The service that [`IdempotencyLayer`](crate::IdempotencyLayer) makes.
+/// The service that [`IdempotencyLayer`] makes.
 #[derive(Clone)]
 pub struct Idempotency<S> {
     pub(crate) inner: S,
-    pub(crate) settings: Arc<Settings>,
+    pub(crate) layer: IdempotencyLayer,
 }
 
 impl<S, In, Out> Service<Request<In>> for Idempotency<S>
@@ -44,7 +39,7 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut parts, body) = request.into_parts();
-        let Some(key) = self.settings.key(&parts).transpose() else {
+        let Some(screened) = admission::screen(&self.layer, &parts) else {
             let passed = self.inner.call(Request::from_parts(parts, body));
             return ResponseFuture::new::<_, Pending<_>>(passed.map(|response| {
                 ControlFlow::Break(response.map(|response| response.map(Body::new)))
@@ -52,44 +47,19 @@ where
         };
         // The clone may not be ready, so it stays and the original goes.
         let clone = self.inner.clone();
-        let (mut inner, settings) =
-            (std::mem::replace(&mut self.inner, clone), self.settings.clone());
+        let mut inner = std::mem::replace(&mut self.inner, clone);
         ResponseFuture::new(async move {
-            let (claim, body) = match settings.admit(key, &parts, Body::new(body)).await {
-                Ok(Admitted::Run(claim, body)) => (claim, body),
-                Ok(Admitted::Replay(response)) => return ControlFlow::Break(Ok(response)),
-                Err(problem) => return ControlFlow::Break(Ok(settings.refuse(problem))),
+            let (run, body) = match screened.admit(&mut parts, Body::new(body)).await {
+                Admission::Answer(response) => return ControlFlow::Break(Ok(response)),
+                Admission::Run(run, body) => (run, body),
             };
-            parts.extensions.insert(onceward::internal::attempt(&claim));
-            let slot = Arc::new(ClaimSlot::new(Some(claim)));
-            let claim = Arc::downgrade(&slot);
-            parts.extensions.insert(Completion { settings: settings.clone(), claim });
-            let cost = Cost { background: settings.background.clone(), request_bytes: body.len() };
-            let on_panic = settings.clone();
-            // Each path that stores nothing and releases nothing drops the claim, which abandons it.
-            let run = async move {
-                let mut observed = Observed::of_request(&parts, &body);
-                let response = {
-                    let mut handler = pin!(inner.call(Request::from_parts(parts, body.into())));
-                    poll_fn(|context| {
-                        let polled = handler.as_mut().poll(context);
-                        observed.waited |= polled.is_pending();
-                        polled
-                    })
-                    .await?
-                };
-                let (parts, body) = response.into_parts();
-                let (unsettled, body) = (slot.lock().take(), Body::new(body));
-                let body = match unsettled {
-                    Some(claim) => settings.settle(claim, observed, &parts, body).await,
-                    None => body,
-                };
-                Ok(Response::from_parts(parts, body))
+            let handler = move || {
+                inner
+                    .call(Request::from_parts(parts, body.into()))
+                    .map_ok(|response| response.map(Body::new))
             };
-            let run = AssertUnwindSafe(run).catch_unwind().map(move |ran| {
-                ran.unwrap_or_else(|_panic| Ok(on_panic.refuse(Problem::OutcomeUnknown)))
-            });
-            ControlFlow::Continue((run, cost))
+            let cost = run.cost_of_finishing();
+            ControlFlow::Continue((run.finish(handler), cost))
         })
     }
 }

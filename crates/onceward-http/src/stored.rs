@@ -7,7 +7,6 @@ use onceward_core::codec;
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::body::{Body, Tail};
-use crate::problem::Problem;
 
 const MAGIC: &[u8] = b"OWH1";
 const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
@@ -24,10 +23,32 @@ const NEVER_STORED: [&str; 9] = [
     "upgrade",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Cookies {
-    Dropped,
-    Stored,
+/// Which headers and trailers are stored, of those that can be.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct StoredHeaders {
+    pub(crate) has_cookies: bool,
+    pub(crate) only: Option<Vec<HeaderName>>,
+    pub(crate) dropped: Vec<HeaderName>,
+}
+
+impl StoredHeaders {
+    fn contains(&self, name: &HeaderName) -> bool {
+        let describes_body =
+            || ["content-", "grpc-"].iter().any(|it| name.as_str().starts_with(it));
+        let is_chosen = match &self.only {
+            Some(only) if only.contains(name) => true,
+            _ if name == header::SET_COOKIE => self.has_cookies,
+            only => only.is_none() || describes_body(),
+        };
+        is_chosen && !self.dropped.contains(name)
+    }
+}
+
+/// Why a stored result gives no response.
+pub(crate) enum NoReplay {
+    /// With the status that it had.
+    TooLarge(u16),
+    Unreadable,
 }
 
 /// Bytes as one run, where serde would write a slice byte by byte.
@@ -78,7 +99,8 @@ impl Stored<'_> {
 /// # Ok::<(), http::Error>(())
 /// ```
 pub fn encode_response(response: &Response<impl AsRef<[u8]>>) -> Vec<u8> {
-    whole(response.status(), response.headers(), response.body().as_ref(), None, Cookies::Stored)
+    let all = StoredHeaders { has_cookies: true, ..StoredHeaders::default() };
+    whole(response.status(), response.headers(), response.body().as_ref(), None, &all)
 }
 
 pub(crate) fn whole(
@@ -86,13 +108,13 @@ pub(crate) fn whole(
     headers: &HeaderMap,
     body: &[u8],
     trailers: Option<&HeaderMap>,
-    cookies: Cookies,
+    stored: &StoredHeaders,
 ) -> Vec<u8> {
     Stored::Whole {
         status: status.as_u16(),
-        headers: lasting(headers, cookies),
+        headers: lasting(headers, stored),
         body: Raw(body),
-        trailers: trailers.map(|trailers| lasting(trailers, cookies)).unwrap_or_default(),
+        trailers: trailers.map(|trailers| lasting(trailers, stored)).unwrap_or_default(),
     }
     .encode()
 }
@@ -102,26 +124,31 @@ pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
     Stored::TooLarge { status: status.as_u16() }.encode()
 }
 
-fn lasting(fields: &HeaderMap, cookies: Cookies) -> Fields<'_> {
+fn lasting<'a>(fields: &'a HeaderMap, stored: &StoredHeaders) -> Fields<'a> {
     let is_stored = |name: &HeaderName| {
         let mut hop_by_hop = (fields.get_all(header::CONNECTION).iter())
             .flat_map(|value| value.as_bytes().split(|&byte| byte == b','));
         !NEVER_STORED.contains(&name.as_str())
-            && (name != header::SET_COOKIE || cookies == Cookies::Stored)
+            && stored.contains(name)
             && !hop_by_hop.any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_ref()))
     };
     let stored = fields.iter().filter(|(name, _)| is_stored(name));
     stored.map(|(name, value)| (name.as_str(), Raw(value.as_bytes()))).collect()
 }
 
-pub(crate) fn replay(bytes: &[u8]) -> Result<Response<Body>, Problem> {
+pub(crate) fn replay(bytes: &[u8]) -> Result<Response<Body>, NoReplay> {
     match bytes.strip_prefix(MAGIC).and_then(|encoded| codec::decode(encoded).ok()) {
         Some(Stored::Whole { status, headers, body, trailers }) => {
-            rebuild(status, headers, body, trailers).ok_or(Problem::ResponseUnreadable)
+            rebuild(status, headers, body, trailers).ok_or(NoReplay::Unreadable)
         }
-        Some(Stored::TooLarge { status }) => Err(Problem::ResponseNotStored(status)),
-        None => Err(Problem::ResponseUnreadable),
+        Some(Stored::TooLarge { status }) => Err(NoReplay::TooLarge(status)),
+        None => Err(NoReplay::Unreadable),
     }
+}
+
+/// A replay with no headers or body.
+pub(crate) fn bare(status: u16) -> Option<Response<Body>> {
+    rebuild(status, Vec::new(), Raw(&[]), Vec::new())
 }
 
 fn rebuild(

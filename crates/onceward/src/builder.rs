@@ -155,6 +155,8 @@ impl Builder {
 
     /// Whether the `onceward` tool can work on the store while it is open, through a Unix socket in
     /// its directory. Only the user who runs the service, and root, can connect. Off by default.
+    ///
+    /// On Windows it does nothing.
     pub fn admin_socket(self, admin_socket: bool) -> Self {
         Self { admin_socket, ..self }
     }

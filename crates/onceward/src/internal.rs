@@ -9,7 +9,9 @@ use onceward_core::{
 use onceward_engine::fs::Directory;
 use onceward_engine::{Config, Engine};
 
-pub use crate::admin::{Client, Request, Response, Settlement, Snapshot, execute};
+#[cfg(unix)]
+pub use crate::admin::Client;
+pub use crate::admin::{Request, Response, Settlement, Snapshot, execute};
 pub use crate::claim::Answer;
 use crate::{Attempt, Builder, Claim, ClaimOp, Op, Store};
 
@@ -75,6 +77,11 @@ pub fn claim(
     format_1: impl Fn() -> Option<Fingerprint>,
 ) -> impl Future<Output = Result<Answer>> {
     op.answer(Caller::Async, take_over, format_1)
+}
+
+/// Counts a request that runs without a claim.
+pub fn count_unprotected(store: &Store) {
+    store.0.count(crate::stats::Counted::Unprotected);
 }
 
 /// Whether both are handles of one open store.

@@ -50,7 +50,7 @@ impl CloseOp {
             };
             let left = with_contained_waker(or(claims.none_left(), timed_out)).await;
             with_contained_waker(or(self.store.0.waiters.dismiss(), delay(DISMISSAL_WAIT))).await;
-            drop(self.store.0.admin_socket.lock().take());
+            *self.store.0.admin_socket.lock() = None;
             self.store.0.backend.close().await?;
             if left > 0 {
                 let message = format!(

@@ -49,6 +49,8 @@ pub struct Stats {
     pub claim_errors: u64,
     /// Results that could not be stored after their work was done.
     pub results_not_stored: u64,
+    /// Requests that a route chose to run without a claim, because the store was down.
+    pub unprotected: u64,
     /// The disk space that the store's files take.
     pub disk_bytes: u64,
     /// Writes to the journal.
@@ -86,6 +88,7 @@ impl Stats {
             mismatched: count(Counted::Mismatched),
             claim_errors: count(Counted::ClaimError),
             results_not_stored: count(Counted::ResultNotStored),
+            unprotected: count(Counted::Unprotected),
             disk_bytes: engine.disk_bytes,
             writes: engine.writes,
             groups: engine.groups,
@@ -116,9 +119,10 @@ pub(crate) enum Counted {
     Mismatched,
     ClaimError,
     ResultNotStored,
+    Unprotected,
 }
 
-const COUNTERS: usize = Counted::ResultNotStored as usize + 1;
+const COUNTERS: usize = Counted::Unprotected as usize + 1;
 
 #[derive(Default)]
 pub(crate) struct Counters([AtomicU64; COUNTERS]);

@@ -34,7 +34,7 @@ impl Shared {
         });
     }
 
-    fn count(&self, event: Counted) {
+    pub(crate) fn count(&self, event: Counted) {
         self.counters.add(event);
         // A literal label lets the macro build and hash its key once.
         #[cfg(feature = "metrics")]
@@ -62,6 +62,7 @@ impl Shared {
                     metrics::counter!("onceward_claims_total", "outcome" => "error")
                 }
                 Counted::ResultNotStored => metrics::counter!("onceward_results_not_stored_total"),
+                Counted::Unprotected => metrics::counter!("onceward_unprotected_total"),
             }
             .increment(1)
         });

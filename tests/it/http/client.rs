@@ -63,6 +63,7 @@ impl Client {
             let (mut sender, connection) = http2::handshake(TokioExecutor::new(), socket).await?;
             beside(connection, async { read(sender.send_request(request).await?).await }).await
         } else {
+            request.headers_mut().entry("host").or_insert("localhost".parse()?);
             let (mut sender, connection) = http1::handshake(socket).await?;
             beside(connection, async { read(sender.send_request(request).await?).await }).await
         }

@@ -2,9 +2,11 @@
 
 mod atomic;
 pub mod client;
+mod frameworks;
 mod identity;
 mod interruptions;
 mod neighbours;
+mod protocol;
 mod requests;
 mod responses;
 

@@ -42,6 +42,7 @@ pub(super) fn stats(location: &Location, terminal: &Terminal) -> Result<()> {
             ("mismatched", json!(stats.mismatched)),
             ("claim_errors", json!(stats.claim_errors)),
             ("results_not_stored", json!(stats.results_not_stored)),
+            ("unprotected", json!(stats.unprotected)),
             ("duplicate_share", json!((stats.duplicate_share() * 1e3).round() / 1e3)),
             ("mean_sync_microseconds", json!(mean_sync as u64)),
             ("mean_group_writes", json!(stats.writes / stats.groups.max(1))),

@@ -91,6 +91,11 @@ impl Engine {
         Ok(())
     }
 
+    /// Stops the store as a fault would, for tests of what its callers do then.
+    pub fn stop(&self, cause: Error) {
+        self.shared.store.keyspace.journal.stop(cause);
+    }
+
     /// Whether the callers' tables hold any row.
     pub fn has_rows(&self) -> Result<bool> {
         let upkeep = &self.shared.store.upkeep;

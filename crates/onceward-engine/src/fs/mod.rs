@@ -1,6 +1,7 @@
 //! All file access, behind two small traits, so that a simulated disk can stand in.
 
 mod memory;
+#[cfg_attr(windows, path = "windows.rs")]
 mod os;
 mod reserve;
 
@@ -18,6 +19,9 @@ use crate::base::fault::{damaged, io_error};
 
 /// The unit that a disk may lose or garble at a power cut.
 pub const SECTOR_BYTES: u64 = 4096;
+
+/// Windows cannot lock a directory, and locks this file in it.
+pub(crate) const LOCK_FILE: &str = "onceward.lock";
 
 /// Holds a directory's lock until it is dropped.
 pub type Lock = Box<dyn Send + Sync>;

@@ -244,6 +244,7 @@ impl File for OsFile {
         self.0.write_all_at(bytes, offset)
     }
 
+    /// On macOS the standard library uses `F_FULLFSYNC`, which also empties the drive's cache.
     fn sync(&self) -> io::Result<()> {
         self.0.sync_data()
     }

@@ -16,7 +16,7 @@ use onceward_core::{Error, ErrorKind, Result};
 
 use crate::base::fault::damaged;
 use crate::format::frame::FileNumber;
-use crate::fs::{Directory, Lock, in_directory};
+use crate::fs::{Directory, LOCK_FILE, Lock, in_directory};
 
 pub(crate) const JOURNAL: &str = "journal";
 pub(crate) const CATALOG: &str = "catalog";
@@ -31,8 +31,8 @@ pub(super) const UNFINISHED: &str = "unfinished";
 /// Format 1 had one name for both.
 pub(super) const FORMAT_1_UNFINISHED: &str = "journal.new";
 
-/// Systems put these in any directory, the root of a fresh volume above all.
-const HARMLESS: [&str; 2] = ["lost+found", ".DS_Store"];
+/// They hold no data. Systems put most of them in any directory, or in the root of a fresh volume.
+const HARMLESS: [&str; 4] = ["lost+found", ".DS_Store", "desktop.ini", LOCK_FILE];
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -53,6 +53,7 @@ pub enum Request {
 
 impl Request {
     /// Whether it can change a key.
+    #[cfg(unix)]
     pub(super) fn writes(&self) -> bool {
         matches!(self, Self::Resolve(..) | Self::Purge { .. } | Self::Import(_))
     }

@@ -55,12 +55,19 @@ impl fmt::Debug for Stored {
 #[derive(Clone, Debug)]
 pub struct Busy {
     retry_after: Duration,
+    running_for: Duration,
 }
 
 impl Busy {
     pub(crate) fn new(held: &Record, now: Timestamp) -> Self {
         let lease_left = Duration::from(held.held_until().since(now));
-        Self { retry_after: lease_left.min(Duration::from_secs(1)) }
+        let running_for = now.since(held.claimed().unwrap_or(now)).into();
+        Self { retry_after: lease_left.min(Duration::from_secs(1)), running_for }
+    }
+
+    /// How long ago the owner claimed the key.
+    pub fn running_for(&self) -> Duration {
+        self.running_for
     }
 
     /// When to ask again: in a second, or sooner if the owner's lease ends before that.

@@ -1,0 +1,76 @@
+//! gRPC's status codes: those that a handler returns, and those that the layer refuses with.
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use crate::{Disposition, Problem, ProblemKind};
+
+pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE_ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Code {
+    Ok = 0,
+    Cancelled = 1,
+    Unknown = 2,
+    InvalidArgument = 3,
+    DeadlineExceeded = 4,
+    ResourceExhausted = 8,
+    FailedPrecondition = 9,
+    Aborted = 10,
+    Unimplemented = 12,
+    Internal = 13,
+    Unavailable = 14,
+    DataLoss = 15,
+    Unauthenticated = 16,
+}
+
+/// Mirrors what the matching HTTP statuses mean. `waited` is whether the handler ever had to wait.
+pub(crate) fn disposition(headers: &HeaderMap, waited: bool) -> Disposition {
+    let status = headers.get(STATUS).and_then(|value| value.to_str().ok()?.parse::<u8>().ok());
+    let is_any = |codes: &[Code]| codes.iter().any(|&code| status == Some(code as u8));
+    if is_any(&[Code::Ok]) {
+        Disposition::Complete
+    } else if is_any(&[Code::Unauthenticated, Code::Unimplemented, Code::ResourceExhausted])
+        || is_any(&[Code::Unavailable]) && !waited
+    {
+        Disposition::Release
+    } else if status.is_none()
+        || is_any(&[Code::Cancelled, Code::DeadlineExceeded, Code::Unavailable])
+    {
+        Disposition::Abandon
+    } else {
+        Disposition::Fail
+    }
+}
+
+/// A response that has only a status.
+pub(crate) fn refusal(problem: &Problem) -> Response<Bytes> {
+    use ProblemKind::*;
+    let code = match problem.kind() {
+        MissingKey | InvalidKey => Code::InvalidArgument,
+        NoTenant => Code::Unauthenticated,
+        BodyTooLarge | QuotaExceeded => Code::ResourceExhausted,
+        InProgress => Code::Aborted,
+        KeyReused => Code::FailedPrecondition,
+        OutcomeUnknown => Code::Unknown,
+        ResponseNotStored | ResponseUnreadable => Code::DataLoss,
+        StoreUnavailable | Overloaded => Code::Unavailable,
+        BodyUnreadable | Misconfigured | HookFailed => Code::Internal,
+    };
+    let message = utf8_percent_encode(problem.detail(), MESSAGE_ESCAPED).to_string();
+    // Clients with a retry policy obey it, and take a negative one as "do not retry".
+    let pushback_ms = problem.retry_after().map_or(-1, |wait| wait.as_millis() as i64);
+    let mut response = Response::new(Bytes::new());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert(STATUS, (code as u16).into());
+    headers.insert("grpc-retry-pushback-ms", pushback_ms.into());
+    headers.insert("idempotency-problem", HeaderValue::from_static(problem.kind().code()));
+    if let Ok(message) = message.try_into() {
+        headers.insert("grpc-message", message);
+    }
+    response
+}

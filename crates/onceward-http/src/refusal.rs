@@ -1,0 +1,72 @@
+//! A problem as a response: in RFC 9457's form, in the API's own, or as a gRPC status.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderValue, Response};
+use onceward_core::callback::panic_message;
+
+use crate::settings::{Protocol, Settings};
+use crate::{Body, Disposition, Problem, ProblemKind, grpc_status};
+
+pub(crate) fn refuse(settings: &Settings, problem: &Problem) -> Response<Body> {
+    let may_have_run = matches!(
+        problem.kind(),
+        ProblemKind::OutcomeUnknown
+            | ProblemKind::ResponseNotStored
+            | ProblemKind::ResponseUnreadable
+    );
+    let mut response = match (&settings.protocol, &settings.render) {
+        (Protocol::Grpc(_), _) => grpc_status::refusal(problem),
+        (_, None) => problem_details(settings, problem),
+        (_, Some(render)) => {
+            let mut response = head(settings, problem, "application/json");
+            match catch_unwind(AssertUnwindSafe(|| render(problem, &mut response))) {
+                Ok(()) => response,
+                Err(panic) => {
+                    // It says that nothing was done, which must not hide that something may have been.
+                    let failed = Problem::hook_failed(panic_message(&*panic));
+                    problem_details(settings, if may_have_run { problem } else { &failed })
+                }
+            }
+        }
+    };
+    // A layer around this one, with a key of its own, must not store the refusal.
+    let disposition = if may_have_run { Disposition::Abandon } else { Disposition::Release };
+    response.extensions_mut().insert(disposition);
+    response.map(Body::from)
+}
+
+fn head(settings: &Settings, problem: &Problem, content_type: &'static str) -> Response<Bytes> {
+    let mut response = Response::new(Bytes::new());
+    *response.status_mut() = problem.kind().describe().0;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.extend(problem.retry_after().map(|wait| (RETRY_AFTER, wait.as_secs().into())));
+    if problem.kind() == ProblemKind::NoTenant {
+        headers.insert(WWW_AUTHENTICATE, settings.challenge.clone());
+    }
+    response
+}
+
+fn problem_details(settings: &Settings, problem: &Problem) -> Response<Bytes> {
+    let (status, code, title) = problem.kind().describe();
+    // In the words of Stripe's API, whose clients act on them.
+    let error_type = match problem.kind() {
+        ProblemKind::InProgress | ProblemKind::KeyReused => "idempotency_error",
+        ProblemKind::QuotaExceeded => "rate_limit_error",
+        _ if status.is_client_error() => "invalid_request_error",
+        _ => "api_error",
+    };
+    let document = serde_json::json!({
+        "type": format!("{}#{code}", settings.documentation_url),
+        "title": title,
+        "status": status.as_u16(),
+        "detail": problem.detail(),
+        "retryable": problem.is_retryable(),
+        // Some clients take any body without this object for a success, whatever its status.
+        "error": {"type": error_type, "code": code, "message": problem.detail()},
+    });
+    head(settings, problem, "application/problem+json").map(|_| document.to_string().into())
+}

@@ -1,0 +1,52 @@
+//! What a layer's settings make of a response: its disposition, and the result that replays it.
+
+use http::header::CONTENT_LENGTH;
+use http::{Response, response};
+use onceward::internal;
+
+use crate::body::{Body, BoxError, Tail};
+use crate::settings::Settings;
+use crate::{Disposition, stored};
+
+/// What the handler or the classifier asks for.
+pub(crate) fn chosen_disposition(
+    settings: &Settings,
+    parts: &response::Parts,
+) -> Option<Disposition> {
+    let of_handler = parts.extensions.get::<Disposition>().copied();
+    of_handler.or_else(|| settings.classify.as_ref().map(|classify| classify(parts)))
+}
+
+pub(crate) fn body_bytes_max(settings: &Settings) -> usize {
+    settings.response_bytes_max.min(internal::max_result_bytes(&settings.store))
+}
+
+/// `None` unless the body is all in memory and the result fits the store. The error is the
+/// redaction's.
+pub(crate) fn encode(
+    settings: &Settings,
+    parts: &response::Parts,
+    body: &Body,
+) -> Result<Option<Vec<u8>>, BoxError> {
+    let trailers = match &body.tail {
+        Tail::Nothing => None,
+        Tail::Trailers(trailers) => Some(&**trailers),
+        Tail::Unread(_) | Tail::Broken(_) => return Ok(None),
+    };
+    let whole = |parts: &response::Parts, body: &[u8]| {
+        stored::whole(parts.status, &parts.headers, body, trailers, &settings.stored_headers)
+    };
+    let result = match &settings.redact {
+        None => whole(parts, &body.data),
+        Some(redact) => {
+            let mut copy = Response::from_parts(parts.clone(), body.data.clone());
+            redact(&mut copy)?;
+            let (mut parts, redacted) = copy.into_parts();
+            if redacted.len() != body.data.len() {
+                parts.headers.remove(CONTENT_LENGTH);
+            }
+            whole(&parts, &redacted)
+        }
+    };
+    Ok(Some(result).filter(|result| result.len() <= internal::max_result_bytes(&settings.store)))
+}

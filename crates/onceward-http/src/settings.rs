@@ -1,0 +1,115 @@
+//! What a layer was told. Every adapter acts on these.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Method, Response, request, response};
+use onceward::{Fingerprint, Store};
+
+use crate::background::Background;
+use crate::body::BoxError;
+use crate::fields::Fields;
+use crate::stored::StoredHeaders;
+use crate::{Disposition, Problem};
+
+type OnRequest<T> = Arc<dyn Fn(&request::Parts) -> T + Send + Sync>;
+type OnBody<T> = Arc<dyn Fn(&request::Parts, &[u8]) -> T + Send + Sync>;
+type Classifier = Arc<dyn Fn(&response::Parts) -> Disposition + Send + Sync>;
+type Redactor = Arc<dyn Fn(&mut Response<Bytes>) -> Result<(), BoxError> + Send + Sync>;
+type Renderer = Arc<dyn Fn(&Problem, &mut Response<Bytes>) + Send + Sync>;
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    Http,
+    /// Any answer but a success makes the sender deliver again.
+    Webhook,
+    /// With the paths of the unary methods that take a key.
+    Grpc(Vec<String>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub(crate) store: Store,
+    pub(crate) protocol: Protocol,
+    pub(crate) tenant: OnRequest<Option<String>>,
+    pub(crate) methods: Vec<Method>,
+    pub(crate) header: HeaderName,
+    /// It replaces `header`.
+    pub(crate) key_from: Option<OnBody<Result<Option<String>, BoxError>>>,
+    pub(crate) key_prefix: Option<String>,
+    pub(crate) key_length_max: usize,
+    pub(crate) key_optional: OnRequest<bool>,
+    /// It replaces the default fingerprint of `fields`.
+    pub(crate) fingerprint: Option<OnBody<Fingerprint>>,
+    pub(crate) fields: Fields,
+    pub(crate) fingerprint_headers: Vec<HeaderName>,
+    pub(crate) may_run_unprotected: Option<OnRequest<bool>>,
+    pub(crate) classify: Option<Classifier>,
+    pub(crate) redact: Option<Redactor>,
+    pub(crate) render: Option<Renderer>,
+    pub(crate) wait: Duration,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) lease: Option<Duration>,
+    pub(crate) resume: bool,
+    pub(crate) request_bytes_max: usize,
+    pub(crate) response_bytes_max: usize,
+    pub(crate) stored_headers: StoredHeaders,
+    pub(crate) background: Arc<Background>,
+    pub(crate) background_bytes_max: usize,
+    pub(crate) documentation_url: String,
+    pub(crate) challenge: HeaderValue,
+}
+
+impl Settings {
+    pub(crate) fn new(store: Store, tenant: OnRequest<Option<String>>) -> Self {
+        Self {
+            store,
+            protocol: Protocol::Http,
+            tenant,
+            methods: vec![Method::POST, Method::PATCH],
+            header: HeaderName::from_static("idempotency-key"),
+            key_from: None,
+            key_prefix: None,
+            key_length_max: 255,
+            key_optional: Arc::new(|_| false),
+            fingerprint: None,
+            fields: Fields::All,
+            fingerprint_headers: Vec::new(),
+            may_run_unprotected: None,
+            classify: None,
+            redact: None,
+            render: None,
+            wait: Duration::ZERO,
+            ttl: None,
+            lease: None,
+            resume: false,
+            request_bytes_max: 2 << 20,
+            response_bytes_max: usize::MAX,
+            stored_headers: StoredHeaders::default(),
+            background: Background::new().into(),
+            background_bytes_max: 128 << 20,
+            documentation_url: "/docs/idempotency".into(),
+            challenge: HeaderValue::from_static("Bearer"),
+        }
+    }
+
+    /// Whether both would treat a key alike, so that one of them can act for both.
+    pub(crate) fn agrees_with(&self, other: &Self) -> bool {
+        let rules = |it: &Self| {
+            let hooks = [
+                it.fingerprint.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
+                it.classify.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
+                it.redact.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
+            ];
+            let sizes = [it.request_bytes_max, it.response_bytes_max];
+            (hooks, sizes, it.wait, it.ttl, it.lease, it.resume)
+        };
+        onceward::internal::is_same_store(&self.store, &other.store)
+            && rules(self) == rules(other)
+            && self.protocol == other.protocol
+            && self.fields.is_same_as(&other.fields)
+            && self.fingerprint_headers == other.fingerprint_headers
+            && self.stored_headers == other.stored_headers
+    }
+}
