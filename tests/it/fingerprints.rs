@@ -44,6 +44,7 @@ fn parts_do_not_run_together_and_streams_ignore_chunking() {
 #[test]
 fn a_record_has_golden_bytes() {
     let record = Record {
+        extras: None,
         id: TenantName::new("t").unwrap().id(b"k"),
         version: Version { token: Token([1; 16]), step: 2 },
         fingerprint: StoredFingerprint::Bytes([3; 32]),

@@ -1,7 +1,9 @@
 //! All integration tests, in one binary so that they link once.
 
 mod backups;
+mod batches;
 mod callbacks;
+mod checkout;
 mod claims;
 mod cli;
 mod closing;

@@ -61,6 +61,10 @@ pub(crate) struct Line {
     progress: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     progress_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_base64: Option<String>,
     /// What the downstream key of unfinished work is derived from.
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<String>,
@@ -115,7 +119,10 @@ impl Line {
         let (key, key_base64) = split(Some(record.id.key()));
         let (result, result_base64) = split(record.result());
         let (progress, progress_base64) = split(record.progress());
+        let (request, request_base64) = split(record.request());
         Self {
+            request,
+            request_base64,
             tenant: record.id.tenant().into(),
             key,
             key_base64,
@@ -139,6 +146,10 @@ impl Line {
         let key = join("key", self.key, self.key_base64)?.ok_or("it has no key")?;
         let result = join("result", self.result, self.result_base64)?;
         let progress = join("progress", self.progress, self.progress_base64)?;
+        let request = join("request", self.request, self.request_base64)?;
+        if result.is_some() && request.is_some() {
+            return Err("a finished record has no stored request".into());
+        }
         let status = clap::ValueEnum::from_str(self.status.trim(), true).map_err(|_| {
             format!("the status is {:?}; it must be completed, failed or abandoned", self.status)
         })?;
@@ -169,8 +180,9 @@ impl Line {
             written_at,
             keep: expires_at.since(written_at),
             state,
+            extras: None,
         };
-        Ok(Snapshot(record, written_at))
+        Ok(Snapshot(record.with_extras(|extras| extras.request = request), written_at))
     }
 }
 

@@ -29,6 +29,11 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
     /// Writes a key if it is as expected, and otherwise reads it.
     fn swap(&self, swap: Swap, caller: Caller) -> Submitted;
 
+    /// The same for swaps on different keys, which should share a sync or a round trip.
+    fn swap_many(&self, swaps: Vec<Swap>, _caller: Caller) -> Vec<Submitted> {
+        swaps.into_iter().map(|swap| self.swap(swap, Caller::Async)).collect()
+    }
+
     /// Whether the ticket of a swap that was [decided](Submitted::decided) is acknowledged.
     fn poll_durable(&self, _wait: &mut Wait, _context: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))

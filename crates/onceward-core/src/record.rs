@@ -1,13 +1,15 @@
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::{Blob, RecordId, Span, StoredFingerprint, Timestamp, Token, Usage, Version};
 
-/// Everything stored about one key. The order of fields and variants is the stored format.
+/// Everything stored about one key. `record_codec.rs` has its stored format.
 ///
 /// Deadlines are relative to `written_at`, which the backend stamps with its own clock. So a
 /// record can be built without asking a server for the time.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     /// The tenant and the key.
     pub id: RecordId,
@@ -25,9 +27,20 @@ pub struct Record {
     pub keep: Span,
     /// Where the work stands.
     pub state: State,
+    /// `None` unless one of them is set. See [`with_extras`](Self::with_extras).
+    pub extras: Option<Arc<Extras>>,
 }
 
-/// Where the work for a key stands.
+/// What format 1 had no place for. The order of fields is the stored format.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extras {
+    /// What the caller stored to finish the work with. A finished record has none.
+    pub request: Option<Blob>,
+    /// Whether a reconciler has given this abandoned record up, and said so.
+    pub is_reported: bool,
+}
+
+/// Where the work for a key stands. The order of variants and fields is the stored format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum State {
     /// An owner is at work, unless its lease is over.
@@ -57,6 +70,20 @@ pub struct Unfinished {
 }
 
 impl Record {
+    /// Changes its extras. A record whose extras are all unset is encoded as in format 1.
+    #[must_use]
+    pub fn with_extras(self, change: impl FnOnce(&mut Extras)) -> Self {
+        let mut extras = self.extras.map(Arc::unwrap_or_clone).unwrap_or_default();
+        change(&mut extras);
+        Self { extras: (extras != Extras::default()).then(|| extras.into()), ..self }
+    }
+
+    /// What the caller stored to finish the work with.
+    #[inline]
+    pub fn request(&self) -> Option<&[u8]> {
+        self.extras.as_ref()?.request.as_deref()
+    }
+
     /// When the key was first claimed.
     pub fn created(&self) -> Timestamp {
         self.created_at.unwrap_or(self.written_at)
@@ -113,8 +140,19 @@ impl Record {
 
     /// A version 8 UUID that is the same for every attempt at this work, and for no other work.
     pub fn downstream_key(&self) -> Option<String> {
+        self.uuid(&[])
+    }
+
+    /// The same for one named step of the work.
+    pub fn step_key(&self, step: &str) -> Option<String> {
+        // The length at the end keeps one key's step from reading as another key's.
+        self.uuid(&[step.as_bytes(), &(step.len() as u64).to_le_bytes()].concat())
+    }
+
+    fn uuid(&self, suffix: &[u8]) -> Option<String> {
         let digest = Sha256::new_with_prefix(self.unfinished()?.origin.0)
             .chain_update(self.id.as_bytes())
+            .chain_update(suffix)
             .finalize();
         let bits = u128::from_be_bytes(*digest.first_chunk()?) & !(0xf << 76 | 0b11 << 62)
             | 8 << 76
@@ -141,7 +179,9 @@ impl Record {
     /// What the record counts against quotas.
     #[inline]
     pub fn usage(&self) -> Usage {
-        let bytes = (self.id.key().len() + self.payload().len()) as u64;
+        let bytes = (self.id.key().len()
+            + self.payload().len()
+            + self.request().map_or(0, <[u8]>::len)) as u64;
         Usage { keys: 1, bytes, open_claims: self.is_open().into() }
     }
 }

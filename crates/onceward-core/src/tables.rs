@@ -1,6 +1,6 @@
 use std::ops::Bound;
 
-use crate::{Caller, Reply, Result, Swap, Swapped, TenantName};
+use crate::{Caller, RecordId, Reply, Result, Seen, Swap, Swapped, TenantName};
 
 /// A key and its value.
 pub type Row = (Vec<u8>, Vec<u8>);
@@ -23,6 +23,9 @@ pub trait TableBackend: Send + Sync {
         caller: Caller,
         body: &mut dyn FnMut(&mut dyn Transaction) -> Ending,
     ) -> Reply<Option<Swapped>>;
+
+    /// Reads a key from inside a `body`. What it shows may not be durable, so tell it to no caller.
+    fn peek(&self, id: &RecordId) -> Result<Seen>;
 
     /// Runs `job` on a thread where it may call [`transact`](Self::transact).
     fn offload(&self, tenant: &TenantName, access: Access, job: Job);

@@ -107,7 +107,7 @@ fn key_to_claim(
 /// Whether an outer layer holds this very key, and acts as this one would.
 fn is_claimed_outside(settings: &Settings, parts: &Parts, key: &str) -> Result<bool, Problem> {
     let Some(Completion { settings: outer, .. }) = parts.extensions.get() else { return Ok(false) };
-    let Some(id) = parts.extensions.get::<Attempt>().map(internal::claimed_id) else {
+    let Some(id) = parts.extensions.get::<Attempt>() else {
         return Ok(false);
     };
     if id.key() != key.as_bytes() || id.tenant() != tenant_of(settings, parts)?.name() {
@@ -183,12 +183,26 @@ fn base_fingerprint(settings: &Settings, parts: &Parts, body: &[u8]) -> Fingerpr
     }
 }
 
-fn claim(settings: &Settings, tenant: Tenant, key: String, parts: &Parts, body: &[u8]) -> ClaimOp {
+fn claim(
+    settings: &Settings,
+    tenant: Tenant,
+    key: String,
+    parts: &Parts,
+    body: &[u8],
+) -> Result<ClaimOp, Problem> {
     let base = base_fingerprint(settings, parts, body);
     let fingerprint = fingerprint::with_headers(base, parts, &settings.fingerprint_headers);
     let claim = tenant.claim(key, fingerprint).wait(settings.wait);
+    let request = settings.store_request.as_ref().map(|hook| hook(parts, body));
+    if request.as_ref().is_some_and(|it| it.len() > internal::max_result_bytes(&settings.store)) {
+        return Err(Problem::new(
+            ProblemKind::BodyTooLarge,
+            "The request is too large to be stored.",
+        ));
+    }
+    let claim = request.into_iter().fold(claim, ClaimOp::store_request);
     let claim = settings.ttl.into_iter().fold(claim, ClaimOp::ttl);
-    settings.lease.into_iter().fold(claim, ClaimOp::lease)
+    Ok(settings.lease.into_iter().fold(claim, ClaimOp::lease))
 }
 
 async fn admit(
@@ -213,7 +227,7 @@ async fn admit(
         parts.extensions.insert(Format1);
         Some(base_fingerprint(settings, &parts, &body))
     };
-    let claim = claim(settings, tenant, key, parts, &body);
+    let claim = claim(settings, tenant, key, parts, &body)?;
     let outcome = match internal::claim(claim, settings.resume, format_1).await {
         Ok(Answer::Outcome(outcome)) => outcome,
         Ok(Answer::InDoubt(_)) => return Err(Problem::outcome_unknown(false)),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderValue, Response, request, response};
-use onceward::{Claim, internal};
+use onceward::Claim;
 use onceward_core::callback::{contain, panic_message};
 
 use crate::background::Cost;
@@ -50,7 +50,7 @@ impl Run {
         if let Protection::Claimed(slot) = &protection {
             slot.lock()
                 .as_ref()
-                .and_then(|claim| parts.extensions.insert(internal::attempt(claim)));
+                .and_then(|claim| parts.extensions.insert(claim.as_attempt().clone()));
             parts
                 .extensions
                 .insert(Completion { settings: settings.clone(), claim: Arc::downgrade(slot) });
@@ -127,7 +127,7 @@ async fn settle(
     parts: &response::Parts,
     mut body: Body,
 ) -> Result<Body, BoxError> {
-    let attempt = internal::attempt(&claim);
+    let attempt = claim.as_attempt().clone();
     let log = |error| {
         contain(
             || tracing::error!(target: "onceward", %error, ?attempt, "a response was sent, but its key was not settled"),

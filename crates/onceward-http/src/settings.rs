@@ -44,6 +44,7 @@ pub(crate) struct Settings {
     pub(crate) fingerprint: Option<OnBody<Fingerprint>>,
     pub(crate) fields: Fields,
     pub(crate) fingerprint_headers: Vec<HeaderName>,
+    pub(crate) store_request: Option<OnBody<Vec<u8>>>,
     pub(crate) may_run_unprotected: Option<OnRequest<bool>>,
     pub(crate) classify: Option<Classifier>,
     pub(crate) redact: Option<Redactor>,
@@ -76,6 +77,7 @@ impl Settings {
             fingerprint: None,
             fields: Fields::All,
             fingerprint_headers: Vec::new(),
+            store_request: None,
             may_run_unprotected: None,
             classify: None,
             redact: None,
@@ -100,6 +102,7 @@ impl Settings {
             let hooks = [
                 it.fingerprint.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
                 it.classify.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
+                it.store_request.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
                 it.redact.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
             ];
             let sizes = [it.request_bytes_max, it.response_bytes_max];

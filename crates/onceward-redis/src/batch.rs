@@ -168,7 +168,7 @@ mod tests {
     #[test]
     fn an_expiry_that_cannot_be_the_records_own_gives_no_replay() {
         let (id, written_at) =
-            (TenantName::new("shop").unwrap().id(b"key"), Timestamp::from_micros(1_000_000));
+            (TenantName::new("shop").unwrap().id(b"key"), Timestamp::from_micros(1_000_000_000));
         let (value, expiry) = value::of(&Write::Restore(Record {
             id: id.clone(),
             version: Version::first(Token([1; 16])),
@@ -178,6 +178,7 @@ mod tests {
             written_at,
             keep: Span::from_micros(60_000_000),
             state: State::Completed(Blob::from(&b"paid"[..])),
+            extras: None,
         }));
         let seen_with_expiry_later_by = |ms: i64| {
             let expires_ms = i64::try_from(expiry.option().1).unwrap() + ms;

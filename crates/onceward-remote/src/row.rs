@@ -6,7 +6,9 @@ use onceward_core::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-const FORMAT_VERSION: u8 = 1;
+/// Only a record with extras needs the second, so replicas of format 1 can read all others.
+const PLAIN_VERSION: u8 = 1;
+const EXTRAS_VERSION: u8 = 2;
 const HEAD_BYTES: usize = 1 + 8;
 
 /// What a server stores for a write.
@@ -40,7 +42,10 @@ impl Row {
         };
         let bytes = record.usage().bytes;
         let mut body = Vec::with_capacity(bytes as usize + 192);
-        body.resize(HEAD_BYTES, FORMAT_VERSION);
+        body.resize(
+            HEAD_BYTES,
+            if record.extras.is_some() { EXTRAS_VERSION } else { PLAIN_VERSION },
+        );
         codec::encode_into(record, &mut body);
         let checksum = xxh3_64(&body[HEAD_BYTES..]);
         body[1..HEAD_BYTES].copy_from_slice(&checksum.to_le_bytes());
@@ -65,10 +70,10 @@ pub fn read_record(id: &RecordId, written_at: Timestamp, body: &[u8]) -> Result<
     let ([version, checksum @ ..], rest) =
         body.split_first_chunk::<HEAD_BYTES>().ok_or_else(damaged)?;
     let encoded = [&codec::encode(id), rest].concat();
-    if xxh3_64(&encoded).to_le_bytes() != *checksum || *version < FORMAT_VERSION {
+    if xxh3_64(&encoded).to_le_bytes() != *checksum || *version < PLAIN_VERSION {
         return Err(damaged());
     }
-    if *version > FORMAT_VERSION {
+    if *version > EXTRAS_VERSION {
         let message = format!("a newer release wrote {id:?}, in format {version}");
         return Err(Error::new(ErrorKind::NewerFormat, message));
     }

@@ -57,6 +57,29 @@ impl Postgres {
         self.limiter.query(share, write).await?.pop().map(|row| row.time(0)).transpose()
     }
 
+    /// Reads, in one statement, the records that stood in the way of a batch's claims.
+    async fn read_duplicates(
+        &self,
+        claims: &[&Swap],
+        settled: &mut [Option<Swapped>],
+    ) -> Tried<()> {
+        let mut unsettled =
+            Vec::from_iter(claims.iter().zip(settled).filter(|(_, it)| it.is_none()));
+        if unsettled.is_empty() {
+            return Ok(());
+        }
+        let ids = unsettled.iter().map(|(claim, _)| claim.write.id().as_bytes().into()).collect();
+        let load = Statement::new(&self.sql.load_many, [Value::BytesArray(ids)]);
+        for row in self.limiter.query(Share::Claims, load).await? {
+            let id = id_in(&row, 3)?;
+            let seen = Seen { record: record_in(&row, &id)?.map(Into::into), now: row.time(0)? };
+            for (_, answer) in unsettled.iter_mut().filter(|(claim, _)| *claim.write.id() == id) {
+                **answer = Some(Swapped::Refused(seen.clone()));
+            }
+        }
+        Ok(())
+    }
+
     /// For a swap that wrote nothing. What stood in its way may have expired, or changed since.
     async fn look_and_write(&self, swap: &Swap) -> Tried<Swapped> {
         let (share, is_new_key) = (Share::of(swap), swap.expect == Expect::Vacant);
@@ -110,7 +133,12 @@ impl Server for Postgres {
     async fn swap_many(&self, swaps: &[&Swap]) -> Tried<Vec<Option<Swapped>>> {
         let share = swaps.first().map_or(Share::All, |swap| Share::of(swap));
         let written = self.write_batch(swaps, share).await?;
-        Ok(written.into_iter().map(|at| at.map(Swapped::Applied)).collect())
+        let mut settled = Vec::from_iter(written.into_iter().map(|at| at.map(Swapped::Applied)));
+        if swaps.len() > 1 && swaps[0].expect == Expect::Vacant {
+            // What this leaves unsettled goes on alone, so its fault is of no concern.
+            let _ = self.read_duplicates(swaps, &mut settled).await;
+        }
+        Ok(settled)
     }
 
     async fn renew(&self, renewals: &[Swap]) -> Tried<()> {

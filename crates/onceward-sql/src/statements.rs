@@ -17,6 +17,8 @@ pub(crate) const TALLY_ROWS: usize = 5000;
 /// transaction may have locked, because that would hold a connection for as long as the caller.
 pub(crate) struct Statements {
     pub(crate) load: Arc<str>,
+    /// Leaves out large records, which are read one by one.
+    pub(crate) load_many: Arc<str>,
     insert: Arc<str>,
     /// Takes the parameters of `insert`.
     pub(crate) replace_expired: Arc<str>,
@@ -92,6 +94,10 @@ impl Statements {
         Self {
             load: sql!(
                 "SELECT {NOW}, written_at, record FROM (SELECT) one LEFT JOIN ({live}) live ON true"
+            ),
+            load_many: sql!(
+                "SELECT {NOW}, written_at, record, id FROM {table}
+                 WHERE id = ANY ($1) AND expires_at > {NOW} AND bytes <= 65536"
             ),
             // The look-up keeps it from waiting for a locked row. Returning the row in the way from
             // the same statement would slow every fresh claim.

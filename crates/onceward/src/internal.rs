@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use onceward_core::rules::Action;
-use onceward_core::{
-    Backend, Caller, Error, ErrorKind, Fingerprint, Quota, RecordId, Result, Swap,
-};
+use onceward_core::{Backend, Caller, Error, ErrorKind, Fingerprint, Quota, Result, Swap};
 use onceward_engine::fs::Directory;
 use onceward_engine::{Config, Engine};
 
@@ -13,7 +11,7 @@ use onceward_engine::{Config, Engine};
 pub use crate::admin::Client;
 pub use crate::admin::{Request, Response, Settlement, Snapshot, execute};
 pub use crate::claim::Answer;
-use crate::{Attempt, Builder, Claim, ClaimOp, Op, Store};
+use crate::{Builder, Claim, ClaimOp, Op, Store};
 
 /// The settings that a shared backend must honour itself.
 #[derive(Clone, Copy, Debug)]
@@ -87,16 +85,6 @@ pub fn count_unprotected(store: &Store) {
 /// Whether both are handles of one open store.
 pub fn is_same_store(one: &Store, other: &Store) -> bool {
     Arc::ptr_eq(&one.0, &other.0)
-}
-
-/// The tenant and the key that the attempt works on.
-pub fn claimed_id(attempt: &Attempt) -> &RecordId {
-    &attempt.0.claimed.id
-}
-
-/// The claim's attempt value.
-pub fn attempt(claim: &Claim) -> Attempt {
-    claim.attempt.clone()
 }
 
 /// The backend that the claim was made on.

@@ -25,6 +25,8 @@
 //! Each operation is a value that does nothing until you `.await` it, on any executor, or call
 //! `.blocking()`. [`Tenant::run`] wraps the steps above in one typed call, and
 //! [`Claim::complete_with`] commits your own data together with the result.
+//! [`Tenant::claim_many`] and [`Tenant::run_many`] take batches. With [`Attempt::step`] and a
+//! [`Reconciler`], work that a crash cut off finishes itself.
 //!
 //! # Features
 //! `metrics` and `tracing` report to the crates of those names. Both are off by default.
@@ -47,6 +49,8 @@ pub mod internal;
 mod limits;
 mod op;
 mod policy;
+mod progress;
+mod reconciler;
 mod records;
 mod run;
 mod shutdown;
@@ -57,12 +61,16 @@ mod telemetry;
 mod tenant;
 
 pub use builder::{Builder, Durability};
-pub use claim::{Attempt, Busy, Claim, ClaimOp, Mismatch, Outcome, SqlTransaction, Stored};
+pub use claim::{
+    Atomic, AtomicOp, Attempt, Busy, Claim, ClaimManyOp, ClaimOp, Mismatch, Outcome,
+    SqlTransaction, Stored,
+};
 pub use onceward_core::{Error, ErrorKind, Fingerprint, FingerprintBuilder, ManualClock, Result};
 pub use op::Op;
 pub use policy::{Policy, Quota};
-pub use records::{Cursor, Imported, Page, Purged, Record, Resolution, Status};
-pub use run::{Failure, Ran, Refusal, RunError, RunOp};
+pub use reconciler::{Reconciler, Work};
+pub use records::{Cursor, Imported, Page, Purged, Record, Resolution, Status, StepRecord};
+pub use run::{Failure, Ran, Refusal, RunError, RunManyOp, RunOp};
 pub use shutdown::CloseOp;
 pub use stats::{Stats, Usage};
 pub use store::Store;

@@ -48,7 +48,13 @@ impl Limits {
         check_size(what, bytes.len(), self.result)
     }
 
-    /// Copies a result or a recovery point, unless it is too large.
+    /// A recovery point shares the limit with the request that is stored beside it.
+    pub(crate) fn progress(&self, bytes: &[u8], request: Option<&[u8]>) -> Result<Blob> {
+        let limit = self.result.saturating_sub(request.map_or(0, <[u8]>::len));
+        check_size("recovery point", bytes.len(), limit).map(|()| bytes.into())
+    }
+
+    /// Copies a result or a request, unless it is too large.
     pub(crate) fn payload(&self, what: &str, bytes: &[u8]) -> Result<Blob> {
         self.check_payload(what, bytes).map(|()| bytes.into())
     }

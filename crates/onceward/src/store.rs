@@ -196,6 +196,20 @@ impl Shared {
         overrides.and_then(|all| all.get(tenant).copied()).unwrap_or(self.settings.terms)
     }
 
+    /// The TTL for the result of unfinished work whose caller is gone.
+    pub(crate) fn ttl_after(&self, unfinished: &onceward_core::Record) -> Result<Span> {
+        // A record that is kept for longer than abandoned ones are was claimed with that TTL.
+        let own_ttl = Some(unfinished.keep).filter(|&keep| keep > self.settings.abandoned_ttl);
+        let tenant_ttl = self.terms(&TenantName::new(unfinished.id.tenant())?).ttl;
+        Ok(tenant_ttl.max(own_ttl.unwrap_or_default()))
+    }
+
+    /// A token for a write that keeps the record's fingerprint, and so the rules that it was made by.
+    pub(crate) fn mint_token_after(&self, record: &onceward_core::Record) -> Token {
+        let token = self.mint_token();
+        if record.version.token.may_be_format_1() { token.as_format_1() } else { token }
+    }
+
     pub(crate) fn mint_token(&self) -> Token {
         self.tokens.mint()
     }
@@ -215,6 +229,18 @@ impl Shared {
     pub(crate) fn send(&self, swap: Swap, caller: Caller) -> Sent {
         let version = swap.write.record().map(|record| record.version);
         Sent { version, submitted: self.backend.swap(swap, caller) }
+    }
+
+    /// The same for swaps on different keys, which share a sync or a round trip.
+    pub(crate) fn send_many(
+        &self,
+        swaps: Vec<Swap>,
+        caller: Caller,
+    ) -> impl Iterator<Item = Sent> + use<> {
+        let version = |swap: &Swap| swap.write.record().map(|record| record.version);
+        let versions: Vec<_> = swaps.iter().map(version).collect();
+        let submitted = versions.into_iter().zip(self.backend.swap_many(swaps, caller));
+        submitted.map(|(version, submitted)| Sent { version, submitted })
     }
 }
 

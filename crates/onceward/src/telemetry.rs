@@ -34,6 +34,13 @@ impl Shared {
         });
     }
 
+    pub(crate) fn note_given_up(&self, id: &RecordId) {
+        #[cfg(feature = "tracing")]
+        contain(
+            || tracing::error!(target: "onceward", ?id, "a key has used up its attempts, and stays in doubt"),
+        );
+    }
+
     pub(crate) fn count(&self, event: Counted) {
         self.counters.add(event);
         // A literal label lets the macro build and hash its key once.

@@ -25,7 +25,9 @@ pub(super) async fn client_of(url: &str) -> Client {
 async fn behind_pgbouncer_no_setting_or_statement_is_left_for_other_clients() {
     let url = Server::PgBouncer.url().replace("/postgres?", "/single?");
     let neighbour = client_of(&url).await;
-    let state = "SELECT name, setting FROM pg_settings WHERE name <> 'application_name'
+    // Loading PL/pgSQL, as creating the table does, makes its settings appear at their defaults.
+    let state = "SELECT name, setting FROM pg_settings
+                 WHERE name <> 'application_name' AND source <> 'default'
                  UNION ALL SELECT name, statement FROM pg_prepared_statements";
     let read_state = async || {
         let rows = neighbour.query_typed(state, &[]).await.unwrap();

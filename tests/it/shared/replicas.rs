@@ -216,3 +216,18 @@ fn a_server_that_is_down_or_a_bad_setting_is_a_clear_error_without_the_password(
         assert!(!format!("{errors:?}").contains("hunter2"), "{errors:?}");
     }
 }
+
+#[test]
+#[ignore = "needs servers"]
+fn on_every_server_the_reconciler_finishes_each_order_and_the_gateway_acts_once() {
+    thread::scope(|scope| {
+        for server in SERVERS.into_iter().chain([Server::PgBouncer, Server::Sqlx, Server::Sentinel])
+        {
+            let scheme = if server == Server::Sqlx { "sqlx://" } else { "postgres://" };
+            let (url, name) = (server.url().replace("postgres://", scheme), namespace());
+            scope.spawn(move || {
+                crate::checkout::check_orders(&url, &name, || server.open(&name, Store::builder()))
+            });
+        }
+    });
+}

@@ -1,7 +1,9 @@
 //! The state machine, as pure functions. Every backend runs under these rules.
 
+use std::sync::Arc;
+
 use crate::{
-    Blob, Expect, Fingerprint, Record, RecordId, Span, State, Timestamp, Token, Unfinished,
+    Blob, Expect, Extras, Fingerprint, Record, RecordId, Span, State, Timestamp, Token, Unfinished,
     Version, Write,
 };
 
@@ -16,6 +18,8 @@ pub struct Request {
     pub lease: Option<Span>,
     /// How long the record is kept if the claim is abandoned.
     pub keep_abandoned: Span,
+    /// What is stored beside the claim. Where it sets nothing, a takeover keeps what it finds.
+    pub extras: Option<Arc<Extras>>,
 }
 
 /// What a live record means for a caller that wants its key.
@@ -74,7 +78,7 @@ pub fn judge(
 pub fn claim(request: &Request, owner: Token, abandoned: Option<&Record>) -> (Expect, Record) {
     let inherited = abandoned.and_then(Record::unfinished).cloned();
     let work = inherited.unwrap_or(Unfinished { origin: owner, progress: None });
-    let record = Record {
+    let mut record = Record {
         id: request.id.clone(),
         version: Version::first(owner),
         fingerprint: request.fingerprint.into(),
@@ -85,7 +89,12 @@ pub fn claim(request: &Request, owner: Token, abandoned: Option<&Record>) -> (Ex
         keep: abandoned
             .map_or(request.keep_abandoned, |earlier| earlier.keep.max(request.keep_abandoned)),
         state: State::Open { work, claimed_at: None, lease: request.lease },
+        extras: request.extras.clone(),
     };
+    if let Some(earlier) = abandoned.and_then(|earlier| earlier.extras.as_deref()) {
+        record =
+            record.with_extras(|new| new.request = new.request.take().or(earlier.request.clone()));
+    }
     (abandoned.map_or(Expect::Vacant, |earlier| Expect::Version(earlier.version)), record)
 }
 
@@ -109,13 +118,14 @@ pub fn act(record: &Record, version: Version, action: Action) -> Write {
             (State::Open { work, claimed_at: record.claimed(), lease }, record.keep)
         }
     };
-    Write::Put(Record {
-        id: record.id.clone(),
-        version,
-        created_at: Some(record.created()),
-        keep,
-        state,
-        ..*record
+    let (id, created_at, extras) =
+        (record.id.clone(), Some(record.created()), record.extras.clone());
+    let next = Record { id, version, created_at, keep, state, extras, ..*record };
+    Write::Put(match next.extras {
+        Some(_) if next.result().is_some() => {
+            next.with_extras(|extras| (extras.request, extras.is_reported) = (None, false))
+        }
+        _ => next,
     })
 }
 
@@ -128,6 +138,7 @@ pub fn lapse(record: &Record, now: Timestamp) -> Option<Record> {
         created_at: Some(record.created()),
         written_at: record.held_until().min(now),
         state: State::Abandoned(work.clone()),
+        extras: record.extras.clone(),
         ..*record
     })
 }

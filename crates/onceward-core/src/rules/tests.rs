@@ -15,7 +15,13 @@ fn token(open_id: u64) -> Token {
 
 fn request() -> Request {
     let id = TenantName::new("shop").unwrap().id(b"key");
-    Request { id, fingerprint: Fingerprint::of("pay"), lease: Some(LEASE), keep_abandoned: KEEP }
+    Request {
+        id,
+        fingerprint: Fingerprint::of("pay"),
+        lease: Some(LEASE),
+        keep_abandoned: KEEP,
+        extras: None,
+    }
 }
 
 /// A first attempt, written at 100, whose lease ends at 110.

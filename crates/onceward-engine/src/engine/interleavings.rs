@@ -146,7 +146,13 @@ fn explore(set_up: fn(&World), actors: &'static [fn(&World)], check: fn(&World))
 
 fn request(key: &str) -> Request {
     let id = TenantName::new("t").unwrap().id(key.as_bytes());
-    Request { id, fingerprint: Fingerprint::of(""), lease: None, keep_abandoned: TTL }
+    Request {
+        id,
+        fingerprint: Fingerprint::of(""),
+        lease: None,
+        keep_abandoned: TTL,
+        extras: Default::default(),
+    }
 }
 
 impl World {

@@ -116,6 +116,39 @@ impl Engine {
         })
     }
 
+    /// Starts a swap, and says whether the journal must be told to flush it.
+    fn append(&self, mut swap: Swap, caller: Caller) -> (Submitted, bool) {
+        let swap_waiting = |store: &OpenStore, swap: &mut Swap| {
+            store
+                .upkeep
+                .with_room(|| store.keyspace.swap(swap, &RowWrites::default(), Thread::Workers))
+        };
+        let store = &self.shared.store;
+        let pending =
+            match store.keyspace.swap(&mut swap, &RowWrites::default(), Thread::Callers(caller)) {
+                Ok(pending) => Ok(pending),
+                Err(Blocked::Failed(error)) => Err(error),
+                Err(Blocked::NeedsRoom(_)) if caller == Caller::Blocking => {
+                    self.shared.stop_on_fault(|| swap_waiting(store, &mut swap))
+                }
+                Err(Blocked::NeedsRoom(_) | Blocked::NeedsWorker) => {
+                    let bytes = swap.write.record().map_or(0, |record| record.usage().bytes);
+                    let is_owners = matches!(swap.expect, Expect::Held(_));
+                    let call = (store.keyspace.hash(swap.write.id()), bytes, is_owners);
+                    return (
+                        self.queue_call(call, move |store| swap_waiting(store, &mut swap)).into(),
+                        false,
+                    );
+                }
+            };
+        match pending {
+            Ok(Pending { answer, ticket, appended }) => {
+                (Submitted::decided(answer, ticket), appended.is_some_and(|it| it.needs_submit))
+            }
+            Err(error) => (ready(Err(error)).into(), false),
+        }
+    }
+
     fn on_worker<T: Send + 'static>(
         &self,
         worker: Worker,
@@ -154,16 +187,11 @@ impl Engine {
 }
 
 impl Shared {
-    /// Has the journal flush the call's write, if it made one.
-    fn submit<T>(&self, pending: &Pending<T>, caller: Caller) {
+    /// Resolves to the answer once it may be given.
+    fn answer<T: Send + 'static>(&self, pending: Pending<T>, caller: Caller) -> Reply<T> {
         if pending.appended.is_some_and(|appended| appended.needs_submit) {
             self.store.keyspace.journal.submit(caller);
         }
-    }
-
-    /// Resolves to the answer once it may be given.
-    fn answer<T: Send + 'static>(&self, pending: Pending<T>, caller: Caller) -> Reply<T> {
-        self.submit(&pending, caller);
         let (journal, mut wait) = (self.store.keyspace.journal.clone(), Wait::from(pending.ticket));
         Box::pin(async move {
             match poll_fn(|context| journal.poll_durable(&mut wait, context)).await {
@@ -217,42 +245,18 @@ impl Drop for Engine {
 }
 
 impl Backend for Engine {
-    fn swap(&self, mut swap: Swap, caller: Caller) -> Submitted {
-        fn swap_waiting(
-            store: &OpenStore,
-            swap: &mut Swap,
-        ) -> Result<Pending<onceward_core::Swapped>> {
-            store
-                .upkeep
-                .with_room(|| store.keyspace.swap(swap, &RowWrites::default(), Thread::Workers))
+    fn swap(&self, swap: Swap, caller: Caller) -> Submitted {
+        let (submitted, needs_submit) = self.append(swap, caller);
+        if needs_submit {
+            self.shared.store.keyspace.journal.submit(caller);
         }
-        let store = &self.shared.store;
-        let pending =
-            match store.keyspace.swap(&mut swap, &RowWrites::default(), Thread::Callers(caller)) {
-                Ok(pending) => Ok(pending),
-                Err(Blocked::Failed(error)) => Err(error),
-                Err(Blocked::NeedsRoom(_)) if caller == Caller::Blocking => {
-                    self.shared.stop_on_fault(|| swap_waiting(store, &mut swap))
-                }
-                Err(Blocked::NeedsRoom(_) | Blocked::NeedsWorker) => {
-                    let bytes = swap.write.record().map_or(0, |record| record.usage().bytes);
-                    let call = (
-                        store.keyspace.hash(swap.write.id()),
-                        bytes,
-                        matches!(swap.expect, Expect::Held(_)),
-                    );
-                    return self
-                        .queue_call(call, move |store| swap_waiting(store, &mut swap))
-                        .into();
-                }
-            };
-        match pending {
-            Ok(pending) => {
-                self.shared.submit(&pending, caller);
-                Submitted::decided(pending.answer, pending.ticket)
-            }
-            Err(error) => ready(Err(error)).into(),
-        }
+        submitted
+    }
+
+    fn swap_many(&self, swaps: Vec<Swap>, caller: Caller) -> Vec<Submitted> {
+        let submitted = swaps.into_iter().map(|swap| self.append(swap, caller).0).collect();
+        self.shared.store.keyspace.journal.submit(caller);
+        submitted
     }
 
     fn poll_durable(&self, wait: &mut Wait, context: &mut Context<'_>) -> Poll<Result<()>> {

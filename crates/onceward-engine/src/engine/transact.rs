@@ -1,13 +1,14 @@
 //! Transactions on the callers' tables, which may commit together with a write to a key.
 
 use onceward_core::{
-    Access, Caller, Ending, Job, Reply, Swapped, TableBackend, TenantName, Transaction, ready,
+    Access, Caller, Ending, Job, RecordId, Reply, Result, Seen, Swapped, TableBackend, TenantName,
+    Transaction, ready,
 };
 
 use super::Engine;
 use crate::base::sync::Mutex;
 use crate::base::workers::Worker;
-use crate::keyspace::{Pending, Thread};
+use crate::keyspace::{Blocked, Pending, Thread};
 use crate::open::OpenStore;
 use crate::tables::OpenTransaction;
 
@@ -47,6 +48,11 @@ impl TableBackend for Engine {
         });
         pending
             .map_or_else(|error| ready(Err(error)), |pending| self.shared.answer(pending, caller))
+    }
+
+    fn peek(&self, id: &RecordId) -> Result<Seen> {
+        let read = self.shared.store.keyspace.read(id, Thread::Workers);
+        read.map(|pending| pending.answer).map_err(Blocked::into_error)
     }
 
     fn offload(&self, tenant: &TenantName, access: Access, job: Job) {

@@ -56,7 +56,8 @@ impl NewEntry<'_> {
     /// Above its encoded length.
     pub(crate) fn bytes_bound(&self) -> u64 {
         let id = self.write.map_or(0, |write| write.id().as_bytes().len());
-        let payload = self.write.and_then(Write::record).map_or(0, |record| record.payload().len());
+        let payload =
+            self.write.and_then(Write::record).map_or(0, |record| record.usage().bytes as usize);
         let rows: usize = self.rows.iter().map(RowWrite::bytes_bound).sum();
         (Self::FIXED_BYTES_MAX + id + payload + rows) as u64
     }

@@ -164,6 +164,27 @@ impl IdempotencyLayer {
         self.with_fields(Pointers::parse(pointers).map_or(Fields::Invalid, Fields::Only))
     }
 
+    /// Stores what the hook returns with each claim, until its request is finished. With it, a
+    /// [`Reconciler`](onceward::Reconciler) can finish the work although the client never retries, and
+    /// store its answer with [`encode_response`](crate::encode_response).
+    ///
+    /// ```
+    #[doc = include_str!("example_start.txt")]
+    /// let layer = layer.store_request(|_parts, body| body.to_vec());
+    /// let app = Router::new().route("/", post(async || StatusCode::GATEWAY_TIMEOUT)).layer(layer);
+    ///
+    /// send(&app, post_with_key("k1"), r#"{"amount":10}"#).await;
+    /// let in_doubt = store.tenant("acct_42")?.get("k1").await?.unwrap();
+    /// assert_eq!(in_doubt.request().unwrap(), br#"{"amount":10}"#);
+    /// # Ok(()) }
+    /// ```
+    pub fn store_request(
+        self,
+        request: impl Fn(&request::Parts, &[u8]) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Self {
+        self.with(|settings| settings.store_request = Some(Arc::new(request)))
+    }
+
     /// Counts these headers in the fingerprint too, whatever else it covers. `Host` is also read
     /// from the authority of an HTTP/2 request.
     ///

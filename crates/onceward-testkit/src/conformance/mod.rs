@@ -3,8 +3,10 @@
 //! The cases run on real time, as a server's clock cannot be moved. They wait for deadlines to
 //! pass, and never count on being quick.
 
+pub mod batches;
 pub mod claims;
 pub mod records;
+pub mod recovery;
 
 use std::time::Duration;
 
@@ -39,6 +41,16 @@ macro_rules! conformance_tests {
             claims::a_dropped_completion_still_lands,
             claims::bad_input_changes_nothing,
             claims::an_oversized_result_is_never_silent,
+            batches::each_item_gets_its_own_answer,
+            batches::ten_thousand_keys_fit_and_racing_batches_share_none,
+            batches::a_batch_takes_the_options_of_a_claim,
+            batches::a_typed_batch_reports_on_each_message,
+            batches::an_atomic_call_commits_once_or_is_unsupported,
+            recovery::a_step_runs_until_it_has_a_value_and_keeps_its_key,
+            recovery::changed_and_repeated_steps_are_refused,
+            recovery::reconcilers_share_the_keys_and_finish_them,
+            recovery::a_reconciler_backs_off_and_gives_up_once,
+            recovery::only_a_finished_key_is_forgotten,
             records::tenants_and_odd_keys_stay_apart,
             records::a_tenant_stops_at_its_quota,
             records::unfinished_work_is_listed_and_resolved,

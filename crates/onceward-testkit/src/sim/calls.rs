@@ -19,9 +19,9 @@ pub(super) const RESULT_BYTES_MAX: usize = 40_000;
 const CALLS_IN_FLIGHT_MAX: usize = 16;
 
 pub(super) struct Holder {
-    key: usize,
-    owner: OwnerId,
-    claim: Claim,
+    pub(super) key: usize,
+    pub(super) owner: OwnerId,
+    pub(super) claim: Claim,
 }
 
 impl Holder {
@@ -31,13 +31,15 @@ impl Holder {
 }
 
 pub(super) struct Call {
-    key: usize,
-    moment: Moment,
-    kind: Kind,
+    pub(super) key: usize,
+    pub(super) moment: Moment,
+    pub(super) kind: Kind,
 }
 
-enum Kind {
+pub(super) enum Kind {
     Claim(OwnerId, Heard, BoxFuture<Result<Outcome>>),
+    /// It is `None` for a commit, as the call does not tell what it took over.
+    Atomic(Option<Heard>, BoxFuture<Result<Option<Heard>>>),
     /// Whether the owner still holds the key.
     Deed(bool, BoxFuture<Result<()>>),
     Read(Option<View>, BoxFuture<Result<Option<Record>>>),
@@ -48,14 +50,14 @@ pub(super) fn count(value: Option<Vec<u8>>) -> u64 {
     value.map_or(0, |bytes| u64::from_le_bytes(bytes.try_into().expect("eight bytes")))
 }
 
-fn increment(transaction: &mut Transaction<'_>, row: &str) -> Result<()> {
+pub(super) fn increment(transaction: &mut Transaction<'_>, row: &str) -> Result<()> {
     let incremented = count(transaction.get("commits", row)?) + 1;
     transaction.put("commits", row, incremented.to_le_bytes())
 }
 
 impl Sim {
     /// Unique, so that no result can pass for another.
-    fn fresh_bytes(&mut self) -> Vec<u8> {
+    pub(super) fn fresh_bytes(&mut self) -> Vec<u8> {
         self.serial += 1;
         let length = if self.dice.one_in(12) {
             self.dice.pick(&[5_000, 17_000, RESULT_BYTES_MAX])
@@ -66,15 +68,19 @@ impl Sim {
         self.serial.to_le_bytes().into_iter().cycle().take(length).collect()
     }
 
-    pub(super) fn start_claim(&mut self) {
-        let (key, now) = (self.dice.below(self.keys.len()), self.clock.truth.now());
+    pub(super) fn new_ask(&mut self) -> Ask {
         self.serial += 1;
-        let ask = Ask {
+        Ask {
             owner: OwnerId(self.serial),
             fingerprint: Fingerprint::of([u8::from(self.dice.one_in(8))]),
             ttl: Duration::from_secs(self.dice.pick(&[60, 5, 300])),
             lease: self.dice.one_in(3).then(|| Duration::from_secs(self.dice.pick(&[5, 30]))),
-        };
+        }
+    }
+
+    pub(super) fn start_claim(&mut self) {
+        let (key, now) = (self.dice.below(self.keys.len()), self.clock.truth.now());
+        let ask = self.new_ask();
         let mut claim = self.tenant(key).claim(Self::key_name(key), ask.fingerprint).ttl(ask.ttl);
         if let Some(lease) = ask.lease {
             claim = claim.lease(lease);
@@ -195,7 +201,7 @@ impl Sim {
         }
     }
 
-    fn keep(&mut self, call: Option<Call>) {
+    pub(super) fn keep(&mut self, call: Option<Call>) {
         self.calls.extend(call);
         if self.calls.len() > CALLS_IN_FLIGHT_MAX {
             self.settle_calls();
@@ -231,7 +237,7 @@ impl Sim {
     }
 
     /// Checks the answer if there is one, and otherwise gives the call back.
-    fn poll(&mut self, mut call: Call) -> Option<Call> {
+    pub(super) fn poll(&mut self, mut call: Call) -> Option<Call> {
         let Poll::Ready(checked) = self.check(call.key, &mut call.kind) else { return Some(call) };
         let history = &mut self.keys[call.key];
         match checked {
@@ -244,7 +250,10 @@ impl Sim {
                     && !error.store_stopped() =>
             {
                 assert!(
-                    matches!(call.kind, Kind::Claim(_, Heard::Owner(..), _)),
+                    matches!(
+                        call.kind,
+                        Kind::Claim(_, Heard::Owner(..), _) | Kind::Atomic(None, _)
+                    ),
                     "only a new owner may be refused: {error:?}"
                 );
                 history.undo_last();
@@ -252,8 +261,12 @@ impl Sim {
                 self.report.refusals += 1;
             }
             Err(error) => {
-                let writes =
-                    matches!(call.kind, Kind::Deed(true, _) | Kind::Claim(_, Heard::Owner(..), _));
+                let writes = matches!(
+                    call.kind,
+                    Kind::Deed(true, _)
+                        | Kind::Claim(_, Heard::Owner(..), _)
+                        | Kind::Atomic(None, _)
+                );
                 if writes && !error.may_have_committed() {
                     history.note_not_committed(call.moment);
                 }
@@ -286,6 +299,8 @@ impl Sim {
                     self.holders.push(Holder { key, owner: *owner, claim });
                 }
             }),
+            Kind::Atomic(expected, future) => poll_once(future)
+                .map_ok(|heard| assert_eq!(heard, *expected, "atomic call on key {key}")),
             Kind::Deed(holds, future) => poll_once(future).map(|result| match result {
                 Err(error) if error.kind() != ErrorKind::ClaimLost => Err(error),
                 result => {

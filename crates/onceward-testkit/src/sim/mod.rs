@@ -3,6 +3,7 @@
 //! Calls are submitted, left in flight, answered or cancelled, while background steps, clock
 //! steps, faults and crashes fall between them. All choices come from one [`Dice`].
 
+mod batches;
 mod calls;
 mod history;
 mod lifecycle;
@@ -188,8 +189,12 @@ impl Sim {
             return self.crash();
         }
         match self.dice.below(100) {
-            0..24 => self.start_claim(),
-            24..46 => self.start_deed(),
+            0..20 => self.start_claim(),
+            20..22 => self.claim_many(),
+            22..24 => self.start_atomic(),
+            24..44 => self.start_deed(),
+            44 => self.complete_many(),
+            45 => self.forget(),
             46..52 => self.start_read(),
             52..54 => self.cancel_call(),
             54..55 => self.resolve(),

@@ -1,7 +1,8 @@
 //! Runs a whole service on a simulated disk, and counts the effects of its handler.
 //!
-//! Requests go through the HTTP layer or `Tenant::run`. Between their steps fall time-outs inside
-//! and outside, cancellations, panics, closes and power cuts. All choices come from one seed.
+//! Requests go through the HTTP layer, `Tenant::run` or `run_many`, and a reconciler finishes some.
+//! Between their steps fall time-outs inside and outside, cancellations, panics, closes and power
+//! cuts. All choices come from one seed.
 
 mod service;
 mod witness;
@@ -12,13 +13,14 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use onceward::{Status, Store, internal};
+use onceward::{Status, Store, Work, internal};
 use onceward_engine::{Step, Threads};
 use parking_lot::Mutex;
 use service::{Ending, Script, Service};
 pub use witness::Counts;
 use witness::Witness;
 
+use crate::damage::finish;
 use crate::dice::Dice;
 use crate::disk::SimDisk;
 use crate::small_config;
@@ -31,7 +33,7 @@ pub fn run_seed(seed: u64) -> Counts {
     let _hint =
         crate::support::OnPanic(format!("replay with: cargo simulate --seed {seed} --services 1"));
     let (mut dice, disk) = (Dice::seeded(seed), SimDisk::new(seed));
-    let resumes = dice.one_in(3);
+    let (resumes, has_steps) = (dice.one_in(3), dice.one_in(3));
     let (is_http, witness) = (dice.one_in(2), Arc::new(Mutex::new(Witness::new(resumes))));
     for life in 0..3 {
         let store = internal::open_in(&Store::builder(), &disk, |config| {
@@ -45,6 +47,7 @@ pub fn run_seed(seed: u64) -> Counts {
             witness: witness.clone(),
             is_http,
             resumes,
+            has_steps,
             wait: dice.pick(&[Duration::ZERO, HOUR]),
             inner_timeout_status: dice.pick(&[None, Some(408), Some(503), Some(504)]),
         };
@@ -101,14 +104,36 @@ async fn live(service: &Service, dice: &mut Dice) {
         }
     }
     for key in (0..KEYS).filter(|_| !closes) {
-        let record = crate::damage::finish(store, tenant.get(key.to_string())).expect("open");
+        let record = finish(store, tenant.get(key.to_string())).expect("open");
         let status = record.map(|record| record.status());
         assert_ne!(status, Some(Status::InProgress), "key {key} has no owner");
         assert!(
             status.is_some() || !service.witness.lock().has_effect(key),
             "key {key} was forgotten"
         );
+        match status {
+            Some(Status::Abandoned) if service.resumes && dice.one_in(2) => reconcile(service, key),
+            Some(Status::Completed | Status::Failed) if dice.one_in(4) => {
+                assert!(finish(store, tenant.forget(key.to_string())).expect("open"));
+                service.witness.lock().forget(key);
+            }
+            _ => {}
+        }
     }
+}
+
+fn reconcile(service: &Service, key: usize) {
+    let reconciler =
+        service.store.reconciler().backoff(Duration::ZERO, Duration::ZERO).max_attempts(u32::MAX);
+    let mut reconciler = reconciler.only(move |record| record.key() == key.to_string().as_bytes());
+    let Ok(Work::Finish(claim)) = finish(&service.store, Box::pin(reconciler.next())) else {
+        panic!("key {key} was not handed out")
+    };
+    let finished = Box::pin(async {
+        service.reconcile(claim).await;
+        Ok(())
+    });
+    finish(&service.store, finished).expect("no error is returned");
 }
 
 /// Sends one request, and may give up on it after some time or at any of its awaits.
@@ -119,6 +144,7 @@ fn client(service: Service, dice: &mut Dice) -> impl Future<Output = ()> + use<>
         is_other_request: dice.one_in(10),
         pauses_ms: [(); 2].map(|()| dice.pick(&[0, 0, 3, 30])),
         saves_progress: dice.one_in(4),
+        is_batch: dice.one_in(3),
         ending: dice.pick(&[
             Success,
             Success,

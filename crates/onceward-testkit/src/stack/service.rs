@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
-use onceward::{Attempt, Failure, RunError, Store};
+use onceward::{Attempt, Claim, Failure, Ran, RunError, Store};
 use onceward_http::{Body, Disposition, IdempotencyLayer};
 use parking_lot::Mutex;
 use tower::{ServiceBuilder, ServiceExt};
@@ -23,6 +23,8 @@ pub(super) struct Script {
     /// Before its effect, and after.
     pub(super) pauses_ms: [u64; 2],
     pub(super) saves_progress: bool,
+    /// Whether a call of `run` goes through `run_many`, with its message twice.
+    pub(super) is_batch: bool,
     pub(super) ending: Ending,
 }
 
@@ -43,6 +45,8 @@ pub(super) struct Service {
     pub(super) witness: Arc<Mutex<Witness>>,
     pub(super) is_http: bool,
     pub(super) resumes: bool,
+    /// Whether the effect is a named step.
+    pub(super) has_steps: bool,
     pub(super) wait: Duration,
     pub(super) inner_timeout_status: Option<u16>,
 }
@@ -71,7 +75,18 @@ impl Service {
         if script.ending == Ending::NothingHappened {
             return None;
         }
-        let receipt = self.witness.lock().note_effect(&script, attempt.number());
+        let effect = || self.witness.lock().note_effect(&script, attempt.number());
+        let receipt = if self.has_steps {
+            let step = attempt.step("charge", async |key| {
+                self.witness.lock().note_step_key(script.key, key);
+                Ok(effect())
+            });
+            let receipt = step.await.expect("the owner holds its key");
+            self.witness.lock().note_step_stored(script.key);
+            receipt
+        } else {
+            effect()
+        };
         if script.saves_progress {
             attempt.save_progress("charged").await.expect("the owner holds its key");
         }
@@ -80,6 +95,24 @@ impl Service {
             std::panic::resume_unwind(Box::new(HandlerPanic));
         }
         Some(receipt)
+    }
+
+    /// Finishes a key that a reconciler has handed out, by the request that was stored with it.
+    pub(super) async fn reconcile(&self, claim: Claim) {
+        let attempt = claim.as_attempt().clone();
+        let script = Script {
+            key: serde_json::from_slice(attempt.key()).expect("a number"),
+            is_other_request: serde_json::from_slice(attempt.request().expect("stored"))
+                .expect("a boolean"),
+            pauses_ms: [0; 2],
+            saves_progress: false,
+            is_batch: false,
+            ending: Ending::Success,
+        };
+        let json = serde_json::to_vec(&self.handle(script, attempt).await).expect("plain fields");
+        let response = Response::builder().status(201).body(&json).expect("a valid response");
+        let result = if self.is_http { onceward_http::encode_response(&response) } else { json };
+        claim.complete(result).await.expect("the owner holds its key");
     }
 
     async fn run(&self, script: Script) -> Option<(Receipt, Delivery)> {
@@ -93,9 +126,28 @@ impl Service {
                 (Some(_), _) => Err("the gateway hung up".into()),
             }
         };
-        let run =
-            tenant.run(script.key.to_string(), &script.is_other_request, handler).wait(self.wait);
-        let (receipt, replayed) = match if self.resumes { run.resume() } else { run }.await {
+        let (key, request) = (script.key.to_string(), script.is_other_request);
+        let ran = if script.is_batch {
+            let handle_all = async |new: Vec<(bool, Attempt)>| {
+                let mut handled = Vec::new();
+                for (_, attempt) in new {
+                    handled.push(handler(attempt).await);
+                }
+                handled
+            };
+            let run =
+                tenant.run_many([(&key, request); 2], handle_all).store_requests().wait(self.wait);
+            let reports =
+                if self.resumes { run.resume() } else { run }.await.expect("a small batch");
+            // The repeat may win, if the first met an owner that then gave up.
+            let is_own =
+                |report: &Result<Ran<_>, _>| !matches!(report, Err(RunError::InProgress(_)));
+            reports.into_iter().find(is_own)?
+        } else {
+            let run = tenant.run(key, &request, handler).store_request().wait(self.wait);
+            if self.resumes { run.resume() } else { run }.await
+        };
+        let (receipt, replayed) = match ran {
             Ok(ran) => (ran.value, ran.replayed),
             Err(RunError::Refused(refusal)) => {
                 (refusal.reason().expect("a receipt"), refusal.replayed())
@@ -126,8 +178,9 @@ impl Service {
                 Ok::<_, Infallible>(response.body(body).expect("a valid response"))
             }
         });
-        let layer =
-            IdempotencyLayer::new(self.store.clone(), |_| Some("shop".into())).wait(self.wait);
+        let layer = IdempotencyLayer::new(self.store.clone(), |_| Some("shop".into()))
+            .wait(self.wait)
+            .store_request(|parts, _| parts.uri.path()[1..].into());
         let status = StatusCode::from_u16(self.inner_timeout_status.unwrap_or(408)).expect("valid");
         let stack = ServiceBuilder::new()
             .layer(if self.resumes { layer.resume() } else { layer })

@@ -37,11 +37,13 @@ impl std::ops::AddAssign for Counts {
     }
 }
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 struct Key {
     /// The newest effect, and the number of its attempt.
     effect: Option<(Receipt, u32)>,
+    /// Whether its result or its step is known to be stored.
     is_answered: bool,
+    step_key: Option<String>,
 }
 
 pub(super) struct Witness {
@@ -79,6 +81,21 @@ impl Witness {
             self.counts.resumed_effects += 1;
         }
         receipt
+    }
+
+    /// A gateway would take a step with another key for new work.
+    pub(super) fn note_step_key(&mut self, key: usize, step_key: String) {
+        self.has_second_effect |=
+            *self.keys[key].step_key.get_or_insert(step_key.clone()) != step_key;
+    }
+
+    pub(super) fn note_step_stored(&mut self, key: usize) {
+        self.keys[key].is_answered = true;
+    }
+
+    /// The key was forgotten on purpose.
+    pub(super) fn forget(&mut self, key: usize) {
+        self.keys[key] = Key::default();
     }
 
     pub(super) fn note_answer(&mut self, script: &Script, receipt: Receipt, delivery: Delivery) {

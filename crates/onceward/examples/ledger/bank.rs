@@ -1,8 +1,6 @@
 //! Accounts in a tenant's table, changed only together with an idempotency record.
 
-use std::time::Duration;
-
-use onceward::{Error, ErrorKind, Fingerprint, Outcome, Result, Tenant, Transaction};
+use onceward::{Atomic, Error, ErrorKind, Fingerprint, Result, Tenant, Transaction};
 use serde::{Deserialize, Serialize};
 
 pub const ACCOUNTS: u8 = 20;
@@ -48,12 +46,14 @@ pub fn transfer(bank: &Tenant, number: u64) -> Result<bool> {
         .part([transfer.from, transfer.to])
         .part(transfer.amount.to_be_bytes())
         .finish();
-    match bank.claim(number.to_string(), fingerprint).wait(Duration::from_secs(30)).blocking()? {
-        // An earlier attempt that did not complete wrote nothing, so it is safe to go ahead.
-        Outcome::Claimed(claim) | Outcome::Recovered(claim) => {
-            claim.complete_with(|tx| transfer.apply(tx)).blocking().map(|_| true)
-        }
-        Outcome::Completed(_) => Ok(false),
+    // The key, the balances and the receipt are one write, so a crash leaves nothing in doubt.
+    match bank
+        .claim(number.to_string(), fingerprint)
+        .atomically(|tx| transfer.apply(tx))
+        .blocking()?
+    {
+        Atomic::Committed(_) => Ok(true),
+        Atomic::Completed(_) => Ok(false),
         other => Err(Error::new(ErrorKind::Conflict, format!("transfer {number} got {other:?}"))),
     }
 }

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use super::ownership::Ownership;
 use crate::Op;
+use crate::progress::Progress;
 
 /// What a handler may know and do about its claim. It cannot end the claim, and does not keep it
 /// open. The methods are those of [`Claim`](crate::Claim).
@@ -18,7 +19,22 @@ impl Attempt {
 
     /// The last recovery point that an earlier attempt saved.
     pub fn progress(&self) -> Option<&[u8]> {
-        self.0.claimed.progress()
+        crate::progress::own_part(self.0.claimed.progress()?)
+    }
+
+    /// The tenant's name.
+    pub fn tenant(&self) -> &str {
+        self.0.claimed.id.tenant()
+    }
+
+    /// The key.
+    pub fn key(&self) -> &[u8] {
+        self.0.claimed.id.key()
+    }
+
+    /// The request that this or an earlier attempt [stored](crate::ClaimOp::store_request).
+    pub fn request(&self) -> Option<&[u8]> {
+        self.0.claimed.request()
     }
 
     /// When the earlier attempt was given up: its guard was dropped, its lease ended, or the store
@@ -35,12 +51,15 @@ impl Attempt {
 
     /// Stores a recovery point for any later attempt, and renews the lease.
     pub fn save_progress(&self, progress: impl AsRef<[u8]>) -> Op<()> {
-        self.0.renew(Some(progress.as_ref()))
+        let own = self.0.store.0.settings.limits.payload("recovery point", progress.as_ref());
+        self.0.renew(|stored, _| {
+            Ok(Some(Progress { own: Some(&own?), steps: stored.steps }.encode()))
+        })
     }
 
     /// Starts the lease again. Without a lease, it only confirms that the claim still holds.
     pub fn renew(&self) -> Op<()> {
-        self.0.renew(None)
+        self.0.renew(|_, _| Ok(None))
     }
 }
 

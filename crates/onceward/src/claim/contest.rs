@@ -1,21 +1,19 @@
 //! Bidding for a key until there is an answer.
 
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::rules::{self, Action, Request, Verdict};
 use onceward_core::{
-    Caller, Expect, Fingerprint, Quota, Record, Result, Seen, Span, Swap, Swapped, Timestamp,
-    Token, Write,
+    Caller, Error, Expect, Fingerprint, Quota, Record, Result, Seen, Span, Swap, Swapped,
+    Timestamp, Token, Write,
 };
 
 use super::ownership::{Lease, Ownership};
 use super::waiters::Waiter;
-use super::{Answer, Busy, Claim, Mismatch, Outcome, Stored};
+use super::{Answer, Claim, Outcome};
 use crate::Store;
 use crate::stats::Counted;
-use crate::store::Sent;
 
 pub(super) struct Contest {
     pub(super) store: Store,
@@ -25,7 +23,7 @@ pub(super) struct Contest {
     pub(super) quota: Quota,
     pub(super) wait: Duration,
     pub(super) caller: Caller,
-    pub(super) take_over: bool,
+    pub(super) if_abandoned: IfAbandoned,
     /// Counts as an open claim of the store for as long as it is here.
     pub(super) bid: Option<Bid>,
     pub(super) waiter: Option<Box<Waiter>>,
@@ -38,31 +36,44 @@ pub(super) struct Bid {
     abandoned: Option<Arc<Record>>,
 }
 
+/// What a claim does about a key whose owner has vanished.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum IfAbandoned {
+    Report,
+    TakeOver,
+    /// It takes over with no request of its own, so the key keeps its fingerprint.
+    Reconcile,
+}
+
 impl Contest {
-    /// See [`rules::judge`] for `format_1`.
+    /// `answered` is the answer to a bid that was made already. See [`rules::judge`] for `format_1`.
     pub(super) async fn decide(
         &mut self,
+        mut answered: Option<Result<Swapped>>,
         format_1: impl Fn() -> Option<Fingerprint>,
     ) -> Result<Answer> {
         let mut abandoned = None;
         loop {
             let is_takeover = abandoned.is_some();
-            let Seen { record, now } = match self.submit(abandoned.take()) {
-                Ok(mut sent) => match poll_fn(|context| sent.poll(&self.store.0, context)).await {
-                    Ok(Swapped::Applied(at)) => return Ok(Answer::Outcome(self.won(at))),
-                    Ok(Swapped::Refused(seen)) => seen,
-                    Err(error) if error.may_have_committed() => return Err(error),
-                    Err(error) => {
-                        self.lost();
-                        return Err(error);
+            let swapped = match answered.take() {
+                Some(swapped) => swapped,
+                None => match self.bid(abandoned.take()) {
+                    Ok(swap) => self.store.0.swap(swap, self.caller).await,
+                    // A closing store makes no new owner, but still answers those who were waiting.
+                    Err(closing) if self.waiter.is_some() && !is_takeover => {
+                        let seen = self.store.0.backend.load(&self.request.id, self.caller).await?;
+                        Some(seen)
+                            .filter(|seen| seen.record.is_some())
+                            .map(Swapped::Refused)
+                            .ok_or(closing)
                     }
+                    Err(closing) => return Err(closing),
                 },
-                // A closing store makes no new owner, but still answers those who were waiting.
-                Err(closing) if self.waiter.is_some() && !is_takeover => {
-                    let seen = self.store.0.backend.load(&self.request.id, self.caller).await?;
-                    Some(seen).filter(|seen| seen.record.is_some()).ok_or(closing)?
-                }
-                Err(closing) => return Err(closing),
+            };
+            let Seen { record, now } = match swapped {
+                Ok(Swapped::Applied(at)) => return Ok(Answer::Outcome(self.won(at))),
+                Ok(Swapped::Refused(seen)) => seen,
+                Err(error) => return Err(self.failed(error)),
             };
             let Some(record) = record else {
                 self.lost();
@@ -81,35 +92,52 @@ impl Contest {
                     continue;
                 }
             }
-            return Ok(Answer::Outcome(match verdict {
-                Verdict::Abandoned if self.take_over => {
-                    abandoned = Some(record);
-                    continue;
-                }
-                Verdict::Abandoned => return Ok(Answer::InDoubt(crate::Record::new(record, now))),
-                Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
-                Verdict::Mismatch => {
-                    Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
-                }
-                Verdict::Completed => Outcome::Completed(Stored(record)),
-                Verdict::Failed => Outcome::Failed(Stored(record)),
-            }));
+            if verdict == Verdict::Abandoned && self.if_abandoned != IfAbandoned::Report {
+                abandoned = Some(record);
+                continue;
+            }
+            return Ok(Answer::of(verdict, record, now));
         }
     }
 
-    fn submit(&mut self, abandoned: Option<Arc<Record>>) -> Result<Sent> {
+    /// Bids once for an abandoned record, and gives up if that has changed.
+    pub(super) async fn take_over(mut self, abandoned: Arc<Record>) -> Result<Option<Outcome>> {
+        let swap = self.bid(Some(abandoned))?;
+        match self.store.0.swap(swap, self.caller).await {
+            Ok(Swapped::Applied(at)) => {
+                self.store.0.note_claim(Counted::Recovered, &self.request.id, None);
+                Ok(Some(self.won(at)))
+            }
+            Ok(Swapped::Refused(_)) => {
+                self.lost();
+                Ok(None)
+            }
+            Err(error) => Err(self.failed(error)),
+        }
+    }
+
+    /// The caller must send the swap at once.
+    pub(super) fn bid(&mut self, abandoned: Option<Arc<Record>>) -> Result<Swap> {
         let store = &self.store.0;
         store.open_claims.enter()?;
         let lease = Lease::starting_now(self.lease, store);
         self.request.lease = lease.to_store(store);
-        let bid = Bid { token: store.mint_token(), lease, abandoned };
+        let token = match (&abandoned, self.if_abandoned) {
+            (Some(abandoned), IfAbandoned::Reconcile) => store.mint_token_after(abandoned),
+            _ => store.mint_token(),
+        };
+        let bid = Bid { token, lease, abandoned };
         let (expect, record) = self.claim_of(&bid);
         self.bid = Some(bid);
-        Ok(store.send(Swap { expect, write: Write::Put(record), quota: self.quota }, self.caller))
+        Ok(Swap { expect, write: Write::Put(record), quota: self.quota })
     }
 
     fn claim_of(&self, bid: &Bid) -> (Expect, Record) {
-        rules::claim(&self.request, bid.token, bid.abandoned.as_deref())
+        let (expect, mut record) = rules::claim(&self.request, bid.token, bid.abandoned.as_deref());
+        if let (Some(abandoned), IfAbandoned::Reconcile) = (&bid.abandoned, self.if_abandoned) {
+            record.fingerprint = abandoned.fingerprint;
+        }
+        (expect, record)
     }
 
     fn ownership(&self, bid: Bid, written_at: Timestamp) -> Ownership {
@@ -118,13 +146,21 @@ impl Contest {
         Ownership::new(self.store.clone(), claimed, self.ttl, bid.lease, abandoned_at)
     }
 
-    fn won(&mut self, written_at: Timestamp) -> Outcome {
+    pub(super) fn won(&mut self, written_at: Timestamp) -> Outcome {
         let bid = self.bid.take().expect("here until it is decided");
         let outcome = if bid.abandoned.is_some() { Outcome::Recovered } else { Outcome::Claimed };
         outcome(Claim::new(self.ownership(bid, written_at)))
     }
 
-    fn lost(&mut self) {
+    /// A bid that may have landed stays, so that dropping the contest takes it back.
+    fn failed(&mut self, error: Error) -> Error {
+        if !error.may_have_committed() {
+            self.lost();
+        }
+        error
+    }
+
+    pub(super) fn lost(&mut self) {
         if self.bid.take().is_some() {
             self.store.0.open_claims.leave();
         }

@@ -99,6 +99,11 @@ impl Claim {
         self.attempt.downstream_key()
     }
 
+    /// What a handler may know and do: the key, the stored request, and [steps](Attempt::step).
+    pub fn as_attempt(&self) -> &Attempt {
+        &self.attempt
+    }
+
     pub(crate) fn ownership(&self) -> &Ownership {
         &self.attempt.0
     }
@@ -117,7 +122,7 @@ impl Claim {
         self.end(action, true)
     }
 
-    fn end(self, action: Result<Action>, has_result: bool) -> Op<()> {
+    pub(crate) fn end(self, action: Result<Action>, has_result: bool) -> Op<()> {
         Op::new(move |caller| {
             let ownership = self.ownership();
             let mut sent =
@@ -129,10 +134,7 @@ impl Claim {
                     Ok(sent) => ready!(sent.poll(&ownership.store.0, context)),
                     Err(error) => Err(error.clone()),
                 };
-                let ended = swapped.and_then(|swapped| ownership.ended(swapped));
-                if let (Err(error), true) = (&ended, has_result) {
-                    ownership.store.0.note_result_not_stored(&ownership.claimed.id, error);
-                }
+                let ended = ownership.judge_ending(swapped, has_result);
                 claim = None;
                 Poll::Ready(ended)
             })

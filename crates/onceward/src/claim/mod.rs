@@ -1,6 +1,8 @@
 //! Claiming a key, and what its owner can do.
 
+mod atomic;
 mod attempt;
+pub(crate) mod batch;
 mod commit;
 mod contest;
 mod guard;
@@ -10,10 +12,14 @@ mod ownership;
 mod request;
 mod waiters;
 
+pub use atomic::{Atomic, AtomicOp};
 pub use attempt::Attempt;
+pub use batch::ClaimManyOp;
 pub use commit::SqlTransaction;
 pub use guard::Claim;
 pub(crate) use keep_alive::KeepAlive;
 pub use outcome::{Busy, Mismatch, Outcome, Stored};
+pub(crate) use ownership::Ownership;
 pub use request::{Answer, ClaimOp};
+pub(crate) use request::{Options, reconcile};
 pub(crate) use waiters::Waiters;

@@ -9,6 +9,7 @@ use onceward_core::{
 };
 use parking_lot::Mutex;
 
+use crate::progress::Progress;
 use crate::store::Shared;
 use crate::{Op, Store};
 
@@ -53,6 +54,8 @@ struct State {
     continued: Option<Box<Record>>,
     lease: Lease,
     phase: Phase,
+    /// How many different steps this attempt has called.
+    steps_called: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,6 +79,7 @@ impl Ownership {
             continued: None,
             lease,
             phase: Phase::Open,
+            steps_called: 0,
         });
         Self { store, claimed, ttl, abandoned_at, state }
     }
@@ -103,6 +107,19 @@ impl Ownership {
         }
     }
 
+    /// The same for an answer that may be an error. It counts a result that was not stored.
+    pub(super) fn judge_ending(&self, swapped: Result<Swapped>, has_result: bool) -> Result<()> {
+        let ended = swapped.and_then(|swapped| self.ended(swapped));
+        if let (Err(error), true) = (&ended, has_result) {
+            self.store.0.note_result_not_stored(&self.claimed.id, error);
+        }
+        ended
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.state.lock().phase == Phase::Ended
+    }
+
     pub(super) fn mark_ended(&self) {
         self.state.lock().phase = Phase::Ended;
     }
@@ -127,18 +144,31 @@ impl Ownership {
         Ok(swap)
     }
 
-    /// Starts the lease again, with a new recovery point if one is given.
-    pub(super) fn renew(self: &Arc<Self>, progress: Option<&[u8]>) -> Op<()> {
-        let limits = self.store.0.settings.limits;
-        let progress =
-            progress.map(|progress| limits.payload("recovery point", progress)).transpose();
+    /// Shows `read` the newest recovery point, and the count of steps that were called.
+    pub(crate) fn with_progress<T>(&self, read: impl FnOnce(Progress<'_>, &mut usize) -> T) -> T {
+        let State { continued, steps_called, .. } = &mut *self.state.lock();
+        let stored = continued.as_deref().unwrap_or(&self.claimed).progress();
+        read(stored.map(Progress::decode).unwrap_or_default(), steps_called)
+    }
+
+    /// Starts the lease again. `change` gets the newest recovery point, and returns the next if it
+    /// changes. It runs under the lock, so that concurrent changes build on each other.
+    pub(crate) fn renew(
+        self: &Arc<Self>,
+        change: impl FnOnce(Progress<'_>, &mut usize) -> Result<Option<Vec<u8>>> + Send + 'static,
+    ) -> Op<()> {
         let this = self.clone();
         Op::new(|caller| async move {
-            let (store, progress) = (&this.store.0, progress?);
+            let store = &this.store.0;
             let swap = {
-                let mut state = this.state.lock();
+                let state = &mut *this.state.lock();
+                let record = state.continued.as_deref().unwrap_or(&this.claimed);
+                let stored = record.progress().map(Progress::decode).unwrap_or_default();
+                let progress = change(stored, &mut state.steps_called)?;
+                let checked = |it: Vec<u8>| store.settings.limits.progress(&it, record.request());
+                let progress = progress.map(checked).transpose()?;
                 state.lease = Lease::starting_now(state.lease.length, store);
-                this.continuing_swap(&mut state, progress)?
+                this.continuing_swap(state, progress)?
             };
             let Swapped::Refused(seen) = store.swap(swap, caller).await? else { return Ok(()) };
             // A later write of this same owner got there first, and it holds all that this one did.

@@ -1,11 +1,12 @@
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::rules::Request;
-use onceward_core::{Caller, Fingerprint, RecordId, Result, Span};
+use onceward_core::rules::{Request, Verdict};
+use onceward_core::{Caller, Extras, Fingerprint, Record, RecordId, Result, Span, Timestamp};
 
-use super::Outcome;
-use super::contest::Contest;
+use super::contest::{Contest, IfAbandoned};
+use super::{Busy, Mismatch, Outcome, Stored};
 use crate::op::block_on;
 use crate::policy::Terms;
 use crate::tables::refuse_reentry;
@@ -20,13 +21,20 @@ use crate::{Store, Tenant};
 #[derive(Debug)]
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
 pub struct ClaimOp {
-    store: Store,
-    id: Result<RecordId>,
+    pub(super) store: Store,
+    pub(super) id: Result<RecordId>,
     pub(crate) fingerprint: Fingerprint,
-    terms: Terms,
-    ttl: Option<Duration>,
-    lease: Option<Duration>,
-    wait: Duration,
+    pub(super) terms: Terms,
+    pub(super) options: Options,
+    pub(super) extras: Option<Arc<Extras>>,
+}
+
+/// What a batch's claims have in common.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) lease: Option<Duration>,
+    pub(crate) wait: Duration,
 }
 
 /// What a claim that may decline to take over can hear.
@@ -38,6 +46,29 @@ pub enum Answer {
     InDoubt(crate::Record),
 }
 
+impl Answer {
+    /// For a caller that does not become the owner.
+    pub(super) fn of(verdict: Verdict, record: Arc<Record>, now: Timestamp) -> Self {
+        Self::Outcome(match verdict {
+            Verdict::Abandoned => return Self::InDoubt(crate::Record::new(record, now)),
+            Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
+            Verdict::Mismatch => {
+                Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
+            }
+            Verdict::Completed => Outcome::Completed(Stored(record)),
+            Verdict::Failed => Outcome::Failed(Stored(record)),
+        })
+    }
+
+    /// For a claim that takes over.
+    pub(super) fn into_outcome(self) -> Outcome {
+        match self {
+            Self::Outcome(outcome) => outcome,
+            Self::InDoubt(_) => unreachable!("a claim that takes over leaves nothing in doubt"),
+        }
+    }
+}
+
 impl ClaimOp {
     pub(crate) fn new(tenant: &Tenant, key: &[u8], fingerprint: Fingerprint) -> Self {
         let (store, terms) = (tenant.store.clone(), tenant.store.0.terms(&tenant.name));
@@ -46,28 +77,42 @@ impl ClaimOp {
             id: tenant.id(key),
             fingerprint,
             terms,
-            ttl: None,
-            lease: None,
-            wait: Duration::ZERO,
+            options: Options::default(),
+            extras: None,
         }
     }
 
     /// How long the result is kept after its completion, in place of the tenant's TTL.
     pub fn ttl(self, ttl: Duration) -> Self {
-        Self { ttl: Some(ttl), ..self }
+        Self { options: Options { ttl: Some(ttl), ..self.options }, ..self }
     }
 
     /// Ends the claim after this long unless it is [renewed](crate::Claim::renew), for handlers
     /// that may hang. From then on its writes are refused, and the next caller gets
     /// [`Outcome::Recovered`]. Without a lease, a claim lasts as long as its guard.
     pub fn lease(self, lease: Duration) -> Self {
-        Self { lease: Some(lease), ..self }
+        Self { options: Options { lease: Some(lease), ..self.options }, ..self }
     }
 
     /// Waits up to this long for another owner to finish or vanish before it answers
     /// [`Outcome::InProgress`]. This is real time, even under a manual clock.
     pub fn wait(self, wait: Duration) -> Self {
-        Self { wait, ..self }
+        Self { options: Options { wait, ..self.options }, ..self }
+    }
+
+    /// Stores these bytes with the claim, until the work is finished. With them, a
+    /// [`Reconciler`](crate::Reconciler) can finish the work although no client retries.
+    ///
+    /// They share the limit on results with the recovery point. A later attempt that stores no
+    /// request keeps the earlier one's.
+    pub fn store_request(mut self, request: impl AsRef<[u8]>) -> Self {
+        match self.store.0.settings.limits.payload("stored request", request.as_ref()) {
+            Ok(request) => {
+                Arc::make_mut(self.extras.get_or_insert_default()).request = Some(request)
+            }
+            Err(error) => self.id = Err(error),
+        }
+        self
     }
 
     /// Runs the call on this thread. It needs no async runtime.
@@ -76,17 +121,7 @@ impl ClaimOp {
     }
 
     fn outcome(self, caller: Caller) -> impl Future<Output = Result<Outcome>> {
-        self.start(
-            caller,
-            true,
-            || None,
-            |answer| match answer {
-                Answer::Outcome(outcome) => outcome,
-                Answer::InDoubt(_) => {
-                    unreachable!("a claim that takes over leaves nothing in doubt")
-                }
-            },
-        )
+        self.start(caller, true, || None, Answer::into_outcome)
     }
 
     pub(crate) fn answer(
@@ -110,32 +145,62 @@ impl ClaimOp {
         let mut contest = self.contest(caller, take_over);
         async move {
             let contest = contest.as_mut().map_err(|error| error.clone())?;
-            let answer = contest.decide(format_1).await;
+            let answer = contest.decide(None, format_1).await;
             contest.count(&answer);
             answer.map(convert)
         }
     }
 
-    fn contest(self, caller: Caller, take_over: bool) -> Result<Contest> {
+    pub(super) fn contest(self, caller: Caller, take_over: bool) -> Result<Contest> {
         refuse_reentry(caller)?;
-        let ttl = self.ttl.map_or(Ok(self.terms.ttl), |ttl| Span::checked("TTL", ttl))?;
-        let lease = self.lease.map(|lease| Span::checked("lease", lease)).transpose()?;
+        let ttl = self.options.ttl.map_or(Ok(self.terms.ttl), |ttl| Span::checked("TTL", ttl))?;
+        let lease = self.options.lease.map(|lease| Span::checked("lease", lease)).transpose()?;
         let keep_abandoned = self.store.0.settings.abandoned_ttl.max(ttl);
-        let request =
-            Request { id: self.id?, fingerprint: self.fingerprint, lease, keep_abandoned };
+        let (id, fingerprint, extras) = (self.id?, self.fingerprint, self.extras);
+        let request = Request { id, fingerprint, lease, keep_abandoned, extras };
         Ok(Contest {
             store: self.store,
             request,
             ttl,
             lease,
             quota: self.terms.quota,
-            wait: self.wait,
+            wait: self.options.wait,
             caller,
-            take_over,
+            if_abandoned: if take_over { IfAbandoned::TakeOver } else { IfAbandoned::Report },
             bid: None,
             waiter: None,
         })
     }
+}
+
+/// Makes the caller the owner of an abandoned record, unless that has changed since it was read.
+pub(crate) async fn reconcile(
+    store: &Store,
+    abandoned: Arc<Record>,
+    lease: Option<Duration>,
+    caller: Caller,
+) -> Result<Option<crate::Claim>> {
+    let (id, terms) = (
+        abandoned.id.clone(),
+        store.0.terms(&onceward_core::TenantName::new(abandoned.id.tenant())?),
+    );
+    let options =
+        Options { ttl: Some(store.0.ttl_after(&abandoned)?.into()), lease, wait: Duration::ZERO };
+    // The contest replaces this fingerprint with the record's.
+    let claim = ClaimOp {
+        store: store.clone(),
+        id: Ok(id),
+        fingerprint: Fingerprint::of([]),
+        terms,
+        options,
+        extras: None,
+    };
+    let mut contest = claim.contest(caller, true)?;
+    contest.if_abandoned = IfAbandoned::Reconcile;
+    Ok(match contest.take_over(abandoned).await? {
+        Some(Outcome::Recovered(claim)) => Some(claim),
+        _ => None,
+    })
 }
 
 impl IntoFuture for ClaimOp {

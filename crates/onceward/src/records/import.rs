@@ -63,6 +63,7 @@ impl Record {
             written_at,
             keep: expires_at.since(written_at),
             state,
+            extras: None,
         };
         Ok(Self::new(record, written_at))
     }
@@ -131,6 +132,7 @@ impl Shared {
                 "result",
                 record.result().or(record.progress()).unwrap_or_default(),
             )?;
+            limits.check_payload("stored request", record.request().unwrap_or_default())?;
             let expires_in =
                 SystemTime::from(record.expires_at()).duration_since(SystemTime::now());
             expires_in.map_or(Ok(()), |left| {

@@ -1,5 +1,6 @@
 //! Records as an operator sees them: reading, listing, resolving, purging and moving.
 
+mod forget;
 mod import;
 mod listing;
 mod purge;
@@ -9,5 +10,5 @@ mod resolve;
 pub use import::Imported;
 pub use listing::{Cursor, Page};
 pub use purge::Purged;
-pub use record::{Record, Status};
+pub use record::{Record, Status, StepRecord};
 pub use resolve::Resolution;

@@ -4,6 +4,8 @@ use std::time::SystemTime;
 
 use onceward_core::{Fingerprint, State, Timestamp};
 
+use crate::progress::Progress;
+
 /// A key's record as it was when read. `Debug` shows neither its result nor its progress.
 #[derive(Clone)]
 pub struct Record {
@@ -23,6 +25,29 @@ pub enum Status {
     Completed,
     /// The work was refused for good.
     Failed,
+}
+
+/// A step of unfinished work. `Debug` does not show its value.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct StepRecord {
+    /// The step's name.
+    pub name: String,
+    /// The key that the step was given, with which to ask a gateway what happened.
+    pub downstream_key: String,
+    /// Its value as JSON, or `None` if it was cut off and may have taken effect.
+    pub json: Option<String>,
+}
+
+impl fmt::Debug for StepRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "StepRecord({:?}, {})",
+            self.name,
+            if self.json.is_some() { "done" } else { "cut off" }
+        )
+    }
 }
 
 impl Record {
@@ -62,7 +87,23 @@ impl Record {
 
     /// The last recovery point of unfinished work.
     pub fn progress(&self) -> Option<&[u8]> {
-        self.inner.progress()
+        crate::progress::own_part(self.inner.progress()?)
+    }
+
+    /// The request that was [stored](crate::ClaimOp::store_request) with unfinished work.
+    pub fn request(&self) -> Option<&[u8]> {
+        self.inner.request()
+    }
+
+    /// The [steps](crate::Attempt::step) that unfinished work has begun, in their order.
+    pub fn steps(&self) -> Vec<StepRecord> {
+        let steps = self.inner.progress().map(Progress::decode).unwrap_or_default().steps;
+        let describe = |step: crate::progress::Step<'_>| StepRecord {
+            name: step.name.into(),
+            downstream_key: self.inner.step_key(step.name).unwrap_or_default(),
+            json: step.json.map(String::from),
+        };
+        steps.into_iter().map(describe).collect()
     }
 
     /// The result of completed or failed work.

@@ -1,7 +1,7 @@
 use std::fmt;
 
 use onceward_core::rules::{self, Action};
-use onceward_core::{Error, ErrorKind, Expect, Swap, Swapped, TenantName, Version, Write};
+use onceward_core::{Error, ErrorKind, Expect, Swap, Swapped, Version, Write};
 
 use super::Record;
 use crate::{Op, Store};
@@ -60,14 +60,7 @@ impl Store {
                     format!("{:?} is finished already", record.id),
                 ));
             }
-            // A record that is kept for longer than abandoned ones are was claimed with that TTL.
-            let own_ttl = Some(record.keep).filter(|&keep| keep > store.settings.abandoned_ttl);
-            let tenant_ttl = store.terms(&TenantName::new(record.id.tenant())?).ttl;
-            let ttl = tenant_ttl.max(own_ttl.unwrap_or_default());
-            let mut token = store.mint_token();
-            if record.version.token.may_be_format_1() {
-                token = token.as_format_1();
-            }
+            let (ttl, token) = (store.ttl_after(&record)?, store.mint_token_after(&record));
             let result = |bytes: &[u8]| store.settings.limits.payload("result", bytes);
             let act = |action| rules::act(&record, Version::first(token), action);
             let write = match resolution {

@@ -12,6 +12,7 @@ pub(super) const NOT_REPLAYABLE: &[u8] = b"onceward: the value could not be stor
 
 /// A request in the forms that are fingerprinted. Both are frozen: stored keys depend on them.
 pub(super) struct EncodedRequest {
+    pub(super) json: Vec<u8>,
     canonical_json: Vec<u8>,
     /// Only for a request whose JSON is ambiguous, so that all others keep their fingerprints.
     exact: Option<Vec<u8>>,
@@ -23,8 +24,10 @@ impl EncodedRequest {
             let message = format!("the request nests over {} levels", json::DEPTH_MAX);
             Error::new(ErrorKind::Encoding, message)
         };
-        let canonical_json = json::canonical(&to_json("request", request)?, NullMembers::Omit);
+        let json = to_json("request", request)?;
+        let canonical_json = json::canonical(&json, NullMembers::Omit);
         Ok(Self {
+            json,
             canonical_json: canonical_json.ok_or_else(too_deep)?,
             exact: exact::of_ambiguous_request(request)
                 .map_err(|error| not_json("request", error))?,

@@ -40,6 +40,16 @@ impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> From<E> for Failure {
     }
 }
 
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Refused(_) => f.write_str("the request was refused"),
+            Kind::NothingHappened(cause) => write!(f, "nothing happened: {cause}"),
+            Kind::Unknown(cause) => write!(f, "the outcome is unknown: {cause}"),
+        }
+    }
+}
+
 impl fmt::Debug for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {

@@ -3,24 +3,28 @@
 mod encoding;
 mod exact;
 mod failure;
+mod many;
 mod outcome;
+mod settlement;
+mod step;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::time::Duration;
 
-use encoding::{EncodedRequest, NOT_REPLAYABLE, from_json, to_json, to_replayable_json};
+use encoding::{EncodedRequest, from_json, to_json};
 pub use failure::Failure;
-use failure::Kind;
+pub use many::RunManyOp;
+use onceward_core::rules::Action;
 use onceward_core::{Caller, Fingerprint, Result};
 pub use outcome::{Ran, Refusal, RunError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use settlement::{Settlement, claim_or_answer};
 
-use crate::claim::Answer;
 use crate::op::block_on;
-use crate::{Attempt, Claim, ClaimOp, Outcome, Tenant};
+use crate::{Attempt, Claim, ClaimOp, Tenant};
 
 impl Tenant {
     /// Runs `handler` at most once for this key and request, stores its value as JSON, and gives
@@ -73,6 +77,7 @@ impl Tenant {
             operation: String::new(),
             fingerprint: None,
             resume: false,
+            stores_request: false,
             handler,
             borrows: PhantomData,
         }
@@ -87,6 +92,7 @@ pub struct RunOp<'a, F> {
     operation: String,
     fingerprint: Option<Fingerprint>,
     resume: bool,
+    stores_request: bool,
     handler: F,
     borrows: PhantomData<&'a ()>,
 }
@@ -113,6 +119,15 @@ where
         Self { resume: true, ..self }
     }
 
+    /// Stores the request with the claim, as JSON. See [`ClaimOp::store_request`].
+    pub fn store_request(self) -> Self {
+        let claim = match &self.request {
+            Ok(request) => self.claim.store_request(&request.json),
+            Err(_reported_at_the_start) => self.claim,
+        };
+        Self { claim, stores_request: true, ..self }
+    }
+
     /// See [`ClaimOp::ttl`].
     pub fn ttl(self, ttl: Duration) -> Self {
         Self { claim: self.claim.ttl(ttl), ..self }
@@ -137,58 +152,51 @@ where
     async fn start(mut self, caller: Caller) -> Result<Ran<T>, RunError<T>> {
         let format_1;
         (self.claim.fingerprint, format_1) = match self.fingerprint {
-            Some(fingerprint) => (fingerprint, fingerprint),
-            None => self.request?.fingerprints(&self.operation),
+            Some(fingerprint) if self.request.is_ok() || !self.stores_request => {
+                (fingerprint, fingerprint)
+            }
+            _ => self.request?.fingerprints(&self.operation),
         };
-        let outcome = match self.claim.answer(caller, self.resume, || Some(format_1)).await? {
-            Answer::Outcome(outcome) => outcome,
-            Answer::InDoubt(record) => return Err(RunError::InDoubt(record)),
-        };
-        match outcome {
-            Outcome::Claimed(claim) | Outcome::Recovered(claim) => {
-                let handled = (self.handler)(claim.attempt.clone()).await;
-                record(claim, handled, caller).await
-            }
-            Outcome::Completed(stored) => {
-                Ok(Ran { value: from_json(stored.bytes())?, replayed: true })
-            }
-            Outcome::Failed(stored) => {
-                Err(RunError::Refused(Refusal { json: stored.bytes().into(), replayed: true }))
-            }
-            Outcome::InProgress(busy) => Err(RunError::InProgress(busy)),
-            Outcome::Mismatch(mismatch) => Err(RunError::Mismatch(mismatch)),
+        let answer = self.claim.answer(caller, self.resume, || Some(format_1)).await?;
+        match claim_or_answer(answer) {
+            Ok(claim) => claim.run_as(self.handler, caller).await,
+            Err(answer) => answer,
         }
     }
 }
 
-/// Ends the claim as the handler asked. Each path that stores nothing abandons it.
-async fn record<T: Serialize + DeserializeOwned>(
-    claim: Claim,
-    handled: Result<T, Failure>,
-    caller: Caller,
-) -> Result<Ran<T>, RunError<T>> {
-    match handled.map_err(|failure| failure.0) {
-        Ok(value) => {
-            // The work is done either way, so the key is finished and not even `resume` runs it again.
-            let json = to_replayable_json(&value);
-            let stored = claim.complete(json.as_deref().unwrap_or(NOT_REPLAYABLE));
-            match stored.start(caller).await.and(json.map(drop)) {
-                Ok(()) => Ok(Ran { value, replayed: false }),
-                Err(error) => Err(RunError::NotStored { value, error }),
+impl Claim {
+    /// Runs a handler of [`Tenant::run`] under this claim, and stores what it returns as `run` does.
+    /// With it, a [`Reconciler`](crate::Reconciler) can finish the work of `run` with the same handler.
+    pub async fn run<T, Fut>(
+        self,
+        handler: impl FnOnce(Attempt) -> Fut,
+    ) -> Result<Ran<T>, RunError<T>>
+    where
+        Fut: Future<Output = Result<T, Failure>>,
+        T: Serialize + DeserializeOwned,
+    {
+        self.run_as(handler, Caller::Async).await
+    }
+
+    async fn run_as<T, Fut>(
+        self,
+        handler: impl FnOnce(Attempt) -> Fut,
+        caller: Caller,
+    ) -> Result<Ran<T>, RunError<T>>
+    where
+        Fut: Future<Output = Result<T, Failure>>,
+        T: Serialize + DeserializeOwned,
+    {
+        let settlement = Settlement::of(handler(self.attempt.clone()).await);
+        let ended = match settlement.action(&self) {
+            Some(action) => {
+                let has_result = !matches!(action, Ok(Action::Release));
+                self.end(action, has_result).start(caller).await
             }
-        }
-        Err(Kind::Refused(json)) => {
-            let refusal = Refusal { json: json?.as_slice().into(), replayed: false };
-            match claim.fail(&*refusal.json).start(caller).await {
-                Ok(()) => Err(RunError::Refused(refusal)),
-                Err(error) => Err(RunError::RefusalNotStored { refusal, error }),
-            }
-        }
-        Err(Kind::NothingHappened(cause)) => {
-            claim.release().start(caller).await?;
-            Err(RunError::NothingHappened(cause))
-        }
-        Err(Kind::Unknown(cause)) => Err(RunError::Unknown(cause)),
+            None => Ok(()),
+        };
+        settlement.into_answer(ended)
     }
 }
 

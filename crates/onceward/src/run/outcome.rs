@@ -77,6 +77,14 @@ pub enum RunError<T> {
     Store(Error),
 }
 
+impl<T> RunError<T> {
+    /// Whether the work came to its end all the same: it was refused for good, or only storing its
+    /// outcome failed. A consumer acknowledges such a message.
+    pub fn is_done(&self) -> bool {
+        matches!(self, Self::Refused(_) | Self::NotStored { .. } | Self::RefusalNotStored { .. })
+    }
+}
+
 impl<T> From<Error> for RunError<T> {
     fn from(error: Error) -> Self {
         Self::Store(error)

@@ -4,11 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
 
 use onceward_core::rules::Action;
-use onceward_core::{Access, Caller, Ending, Error, ErrorKind, Reply, Result, Swapped, TenantName};
+use onceward_core::{
+    Access, Caller, Ending, Error, ErrorKind, Reply, Result, Span, Swapped, TenantName,
+};
 
 use super::Transaction;
-use crate::Claim;
 use crate::op::block_on;
+use crate::{Claim, Store};
 
 thread_local! {
     static IN_CLOSURE: Cell<bool> = const { Cell::new(false) };
@@ -25,6 +27,26 @@ pub(crate) fn refuse_reentry(caller: Caller) -> Result<()> {
         return Ok(());
     };
     Err(Error::new(ErrorKind::Reentrant, message))
+}
+
+/// Returns what came of a caller's closure, and the action that stores its result if it has one.
+pub(crate) fn run_closure<R: AsRef<[u8]>, E: From<Error>>(
+    tables: &mut dyn onceward_core::Transaction,
+    closure: impl FnOnce(&mut Transaction<'_>) -> Result<R, E>,
+    store: &Store,
+    ttl: Span,
+) -> (std::thread::Result<Result<R, E>>, Option<Action>) {
+    let mut action = None;
+    IN_CLOSURE.set(true);
+    let ran = catch_unwind(AssertUnwindSafe(|| {
+        let mut transaction = Transaction { tables, action: Action::Complete };
+        let value = closure(&mut transaction)?;
+        let result = store.0.settings.limits.payload("result", value.as_ref())?;
+        action = Some((transaction.action)(result, ttl));
+        Ok(value)
+    }));
+    IN_CLOSURE.set(false);
+    (ran, action)
 }
 
 impl Claim {
@@ -110,22 +132,12 @@ where
         let reply =
             ownership.store.tables()?.transact(tenant, Access::Write, caller, &mut |transaction| {
                 let Some(closure) = closure.take() else { return Ending::Discard };
-                IN_CLOSURE.set(true);
-                let ran = catch_unwind(AssertUnwindSafe(|| {
-                    let mut transaction =
-                        Transaction { tables: transaction, action: Action::Complete };
-                    let value = closure(&mut transaction)?;
-                    Ok((claim.result_action(value.as_ref(), transaction.action)?, value))
-                }));
-                IN_CLOSURE.set(false);
-                let ending = match &ran {
-                    Ok(Ok((action, _))) => {
-                        Ending::CommitWith(Box::new(ownership.last_swap(action.clone())))
-                    }
-                    _ => Ending::Discard,
-                };
-                result = Some(ran.map(|ran| ran.map(|(_, value)| value)));
-                ending
+                let (ran, action) =
+                    run_closure(transaction, closure, &ownership.store, ownership.ttl);
+                result = Some(ran);
+                action.map_or(Ending::Discard, |it| {
+                    Ending::CommitWith(ownership.last_swap(it).into())
+                })
             });
         // The closure is skipped only when the store has stopped, which the reply reports.
         let result = result.unwrap_or_else(|| Ok(Err(ownership.lost().into())));

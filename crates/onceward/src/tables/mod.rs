@@ -9,7 +9,7 @@ mod transaction;
 use cancelled::JobTracker;
 pub(crate) use cancelled::outlast_cancelled_jobs;
 pub use complete_with::CompleteWithOp;
-pub(crate) use complete_with::refuse_reentry;
+pub(crate) use complete_with::{refuse_reentry, run_closure};
 use futures_channel::oneshot;
 use onceward_core::{
     Access, Caller, Error, ErrorKind, Result, TableBackend, TenantName, Uncertain,

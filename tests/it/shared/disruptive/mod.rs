@@ -6,6 +6,7 @@ mod payments;
 mod redis_server;
 mod resharding;
 mod stalls;
+mod streams;
 
 use super::*;
 

@@ -1,0 +1,46 @@
+use onceward_core::{Error, ErrorKind, Expect, Seen, Swap, Swapped, Write};
+
+use crate::{Op, Tenant};
+
+impl Tenant {
+    /// Removes a finished key, so that **its work can be done again**. Returns whether it was there.
+    ///
+    /// ```
+    /// use onceward::{Fingerprint, Outcome, Store};
+    ///
+    /// let tenant = Store::in_memory()?.tenant("shop")?;
+    /// let claim = || tenant.claim("order-1", Fingerprint::of("pay")).blocking();
+    /// let Outcome::Claimed(first) = claim()? else { panic!("the key is new") };
+    /// first.fail("declined").blocking()?;
+    ///
+    /// assert!(tenant.forget("order-1").blocking()?);
+    /// assert!(matches!(claim()?, Outcome::Claimed(_)));
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Conflict`](ErrorKind::Conflict) if the key is in progress or abandoned, which is for
+    /// [`resolve`](crate::Store::resolve), or if it was used again during this call.
+    pub fn forget(&self, key: impl AsRef<[u8]>) -> Op<bool> {
+        let (store, id) = (self.store.clone(), self.id(key.as_ref()));
+        Op::new(|caller| async move {
+            let (store, id) = (&store.0, id?);
+            let Some(record) = store.backend.load(&id, caller).await?.record else {
+                return Ok(false);
+            };
+            let conflict =
+                |why| Err(Error::new(ErrorKind::Conflict, format!("{:?} {why}", record.id)));
+            if record.result().is_none() {
+                return conflict("is not finished, so it may yet take effect: resolve it instead");
+            }
+            match store
+                .swap(Swap::new(Expect::Version(record.version), Write::Remove(id)), caller)
+                .await?
+            {
+                Swapped::Applied(_) => Ok(true),
+                Swapped::Refused(Seen { record: None, .. }) => Ok(false),
+                Swapped::Refused(_) => conflict("has changed since it was read"),
+            }
+        })
+    }
+}

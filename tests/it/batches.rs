@@ -1,0 +1,92 @@
+//! What batches and the atomic call cost on an embedded store.
+
+use onceward::{Atomic, ErrorKind, Outcome, Quota, Store};
+use onceward_testkit::{claimed, fingerprint, poll_once};
+
+use crate::support::*;
+
+#[test]
+fn a_batch_and_an_atomic_call_each_take_one_group_of_the_journal() {
+    let store = embedded(Store::builder());
+    let tenant = store.tenant("shop").unwrap();
+    // An idle journal adds an empty group now and then, so the least of a few tries counts.
+    let groups_of = |call: &dyn Fn(u8)| {
+        let groups = || store.stats().blocking().unwrap().groups;
+        (0..5)
+            .map(|round| (groups(), call(round), groups()))
+            .map(|(before, (), after)| after - before)
+            .min()
+    };
+    let claim_and_complete = |round| {
+        let items = (0..200).map(|key| ([round, key], fingerprint()));
+        let claims =
+            tenant.claim_many(items).blocking().unwrap().into_iter().map(|it| (claimed(it), ""));
+        tenant.complete_many(claims).blocking().unwrap();
+    };
+    let commit = |round| {
+        let call = tenant
+            .claim([round], fingerprint())
+            .atomically(|tx| tx.put("rows", [round], "").map(|()| ""));
+        assert!(matches!(call.blocking(), Ok(Atomic::Committed(_))));
+    };
+    assert_eq!((groups_of(&claim_and_complete), groups_of(&commit)), (Some(2), Some(1)));
+}
+
+#[test]
+fn a_quota_stops_a_batch_at_its_item_and_a_dropped_batch_frees_its_keys() {
+    let tenant =
+        embedded(Store::builder().tenant_quota(Quota::new().keys(3))).tenant("shop").unwrap();
+    let batch = || tenant.claim_many((0..5u8).map(|key| ([key], fingerprint())));
+    // A call that is answered at its first poll has nothing left to cancel.
+    if let std::task::Poll::Ready(outcomes) = poll_once(&mut batch().into_future()) {
+        outcomes
+            .unwrap()
+            .into_iter()
+            .take(3)
+            .for_each(|it| claimed(it).release().blocking().unwrap());
+    }
+    let kinds = batch().blocking().unwrap().into_iter().map(|outcome| match outcome {
+        Ok(outcome) => Ok(matches!(outcome, Outcome::Claimed(_))),
+        Err(error) => Err(error.kind()),
+    });
+    let refused = Err(ErrorKind::QuotaExceeded);
+    assert_eq!(Vec::from_iter(kinds), [Ok(true), Ok(true), Ok(true), refused, refused]);
+}
+
+#[test]
+fn a_batch_larger_than_the_journal_is_stored() {
+    let tenant = embedded(Store::builder()).tenant("shop").unwrap();
+    let outcomes =
+        tenant.claim_many((0..40u8).map(|key| ([key], fingerprint()))).blocking().unwrap();
+    let results = (0..).zip(outcomes).map(|(key, outcome)| (claimed(outcome), vec![key; 1 << 20]));
+    assert!(tenant.complete_many(results).blocking().unwrap().iter().all(Result::is_ok));
+    assert!((0..40).all(|key| result_of(&tenant, [key]) == Some(vec![key; 1 << 20])));
+}
+
+#[test]
+fn a_stored_request_and_steps_survive_reopening_and_an_export() {
+    let directory = scratch();
+    let [old, new, file] = ["old", "new", "export"].map(|name| directory.path().join(name));
+    let call = |store: &Store, fails: bool| {
+        let handler = async |attempt: onceward::Attempt| {
+            let key = attempt.step("charge", async |key| Ok((key, attempt.number()))).await?;
+            if fails { Err(key.0.into()) } else { Ok(key) }
+        };
+        store
+            .tenant("shop")
+            .unwrap()
+            .run("key", "book", handler)
+            .store_request()
+            .resume()
+            .blocking()
+    };
+    let failure = call(&Store::open(&old).unwrap(), true).unwrap_err().to_string();
+    tool([&"export", &old, &file, &"--json"]).json();
+    tool([&"import", &new, &file, &"--json"]).json();
+    for store in [old, new].map(|path| Store::open(path).unwrap()) {
+        let record = store.tenant("shop").unwrap().get("key").blocking().unwrap().unwrap();
+        assert_eq!(record.request(), Some(&br#""book""#[..]));
+        let (key, attempt) = call(&store, false).unwrap().value;
+        assert!(failure.ends_with(&key) && attempt == 1);
+    }
+}
