@@ -7,6 +7,9 @@ struct Readme;
 #[doc = include_str!("../docs/adapters.md")]
 struct Adapters;
 
+#[doc = include_str!("../docs/encryption.md")]
+struct Encryption;
+
 #[doc = include_str!("../docs/http.md")]
 struct Http;
 

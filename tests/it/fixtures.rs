@@ -107,3 +107,70 @@ fn a_store_of_each_format_opens_whole() -> Result<()> {
     }
     Ok(())
 }
+
+fn in_fixtures(name: &str) -> PathBuf {
+    fixture(1).with_file_name(name)
+}
+
+#[test]
+fn a_row_of_format_1_that_looks_like_ciphertext_is_migrated_and_salvaged_as_it_is() -> Result<()> {
+    let marked = [&b"\0onceward value\0\x01"[..], &[7; 60]].concat();
+    let source = || OsDirectory::read_only(in_fixtures("format-1-marked-rows"));
+    let salvaged = MemoryDirectory::default();
+    let no_progress: onceward_engine::Progress = std::sync::Arc::new(|_, _| {});
+    onceward_engine::salvage(source(), &salvaged, Default::default(), &no_progress)?;
+    for directory in [MemoryDirectory::over(source()), salvaged] {
+        let table = open(&directory, Threads::Own)?.tenant("bank")?.table("values");
+        let expected = ["archived", "journaled"].map(|key| (key.into(), marked.clone()));
+        assert_eq!(table.range(.., 9).blocking()?, expected);
+    }
+    Ok(())
+}
+
+fn open_encrypted(directory: &dyn Directory) -> Result<Store> {
+    let builder =
+        crate::encryption::with_key([1; 32]).clock(ManualClock::starting_at(written_at()));
+    internal::open_in(&builder, directory, |config| {
+        (config.journal_bytes, config.reserve_bytes) = (160 << 10, 0);
+    })
+}
+
+/// All that format 2 added to a record.
+#[test]
+#[ignore = "run once"]
+fn write_the_encrypted_fixture() -> Result<()> {
+    let path = in_fixtures("format-2-encrypted");
+    assert!(!path.exists(), "a released fixture is never replaced");
+    let tenant = open_encrypted(&OsDirectory::new(path))?.tenant("shop")?;
+    let with_row = tenant.claim("completed", fingerprint()).label("a label");
+    with_row.atomically(|tx| tx.put("accounts", "alice", "90").map(|()| "yes")).blocking()?;
+    claimed(claim(&tenant, "failed")).fail("no").blocking()?;
+    let cut_off = tenant.run("given up", "book", async |attempt| {
+        attempt.save_progress("half").await?;
+        attempt.step("charge", async |_| Ok(7)).await?;
+        attempt.step("mail", async |_| Err::<(), _>("down".into())).await
+    });
+    assert!(cut_off.operation("order").store_request().blocking().is_err());
+    tenant.reconciler().max_attempts(1).next_blocking().map(drop)
+}
+
+#[test]
+fn the_encrypted_fixture_opens_whole() -> Result<()> {
+    let files = OsDirectory::read_only(in_fixtures("format-2-encrypted"));
+    let tenant = open_encrypted(&MemoryDirectory::over(files))?.tenant("shop")?;
+    let [completed, failed, given_up] =
+        ["completed", "failed", "given up"].map(|key| tenant.get(key).blocking().unwrap().unwrap());
+    assert_eq!((completed.label(), completed.result()), (Some("a label"), Some(&b"yes"[..])));
+    assert_eq!((failed.status(), failed.result()), (Status::Failed, Some(&b"no"[..])));
+    assert_eq!(tenant.table("accounts").get("alice").blocking()?.unwrap(), b"90");
+    assert_eq!(
+        (given_up.request(), given_up.progress()),
+        (Some(&b"\"book\""[..]), Some(&b"half"[..]))
+    );
+    let steps = given_up.steps().into_iter().map(|step| (step.name, step.json));
+    assert_eq!(Vec::from_iter(steps), [("charge".into(), Some("7".into())), ("mail".into(), None)]);
+    let stored = internal::Snapshot::from(given_up).0;
+    assert_eq!(stored.result_form(), Some(onceward_core::ResultForm::Typed));
+    assert!(stored.extras.unwrap().is_reported);
+    Ok(())
+}

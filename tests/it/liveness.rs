@@ -50,6 +50,9 @@ impl Backend for Server {
     fn usage(&self, tenant: &TenantName) -> Reply<Usage> {
         self.engine.usage(tenant)
     }
+    fn usage_by_tenant(&self) -> Reply<Vec<(String, Usage)>> {
+        self.engine.usage_by_tenant()
+    }
     fn stats(&self) -> Reply<BackendStats> {
         self.engine.stats()
     }

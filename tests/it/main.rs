@@ -10,6 +10,8 @@ mod closing;
 mod consumer;
 mod damage;
 mod disk_faults;
+mod drill;
+mod encryption;
 mod errors;
 mod expiry;
 mod fingerprints;

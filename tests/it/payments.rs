@@ -1,5 +1,6 @@
 //! The example `payments`, as a process that is killed and operated on.
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader};
 use std::process::Command;
 use std::sync::Arc;
@@ -19,9 +20,18 @@ pub struct Payments {
 }
 
 impl Payments {
-    pub fn start(data: impl AsRef<std::ffi::OsStr>, version: Version) -> Self {
+    pub fn start(data: impl AsRef<OsStr>, version: Version) -> Self {
+        Self::start_with(data, version, &[])
+    }
+
+    pub fn start_with(
+        data: impl AsRef<OsStr>,
+        version: Version,
+        options: &[&dyn AsRef<OsStr>],
+    ) -> Self {
         let mut command = Command::new(env!("CARGO_BIN_EXE_payments"));
         command.args(["--listen", "127.0.0.1:0", "--lease-seconds", "2", "--data"]).arg(data);
+        command.args(options);
         let mut process = Process::start(command.stderr(std::process::Stdio::null()));
         let mut lines =
             BufReader::new(process.0.stdout.take().unwrap()).lines().map_while(Result::ok);
@@ -103,10 +113,18 @@ async fn metrics_count_outcomes_and_name_no_tenant_or_key() {
         r#"onceward_claims_total{outcome="mismatched"} 1"#,
         "onceward_duplicate_share 0.75",
         "onceward_keys 1",
+        "onceward_keys_in_doubt 0",
+        r#"onceward_claims_total{outcome="in_doubt"} 0"#,
+        "onceward_results_not_stored_total 0",
         "onceward_sync_seconds_count",
         "onceward_group_writes_count",
     ] {
         assert!(metrics.contains(line), "{line} is not in {metrics}");
+    }
+    let words =
+        include_str!("../../docs/alerts.yml").split(|c: char| c != '_' && !c.is_alphanumeric());
+    for name in words.filter(|word| word.starts_with("onceward_")) {
+        assert!(metrics.contains(name), "an alert reads {name}, which does not exist");
     }
     assert!(!metrics.contains("alice") && !metrics.contains("secret"));
 }

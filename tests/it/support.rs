@@ -113,6 +113,10 @@ impl Process {
 
 /// Runs the operator's tool.
 pub fn tool<const N: usize>(arguments: [&dyn AsRef<OsStr>; N]) -> ToolRun {
+    tool_with(arguments.into_iter().map(AsRef::as_ref))
+}
+
+pub fn tool_with<'a>(arguments: impl Iterator<Item = &'a OsStr>) -> ToolRun {
     let output = Command::new(env!("CARGO_BIN_EXE_tool")).args(arguments).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     ToolRun {

@@ -1,4 +1,4 @@
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use clap::{ArgGroup, Parser, Subcommand};
 use http::{HeaderName, HeaderValue, StatusCode};
 
 use crate::failure::{EXIT_CODES, Exit, Result};
-use crate::line::Status;
+use crate::filter::{Filter, duration};
 
 /// Inspects and mends onceward stores.
 ///
@@ -30,19 +30,27 @@ pub(crate) struct Args {
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Show what a store holds, and whether it takes new claims
-    Stats(Location),
+    Stats {
+        #[command(flatten)]
+        location: Location,
+        /// One line for each tenant
+        #[arg(long)]
+        by_tenant: bool,
+    },
     /// Show one key
     Get {
         #[command(flatten)]
         key: Key,
-        /// Show the stored result and recovery point too
+        /// Show the result too, or the stored request, steps and recovery point
         #[arg(long)]
         show_result: bool,
     },
     /// List keys, in no particular order
     List(List),
-    /// Settle an abandoned or stuck key
-    Resolve(Resolve),
+    /// Settle abandoned or stuck keys: one, those that match filters, or those in a file
+    Resolve(Box<Resolve>),
+    /// Remove a finished key, so that its work can be done again
+    Forget(Key),
     /// Remove all of a tenant's keys and table rows
     Purge {
         #[command(flatten)]
@@ -57,7 +65,7 @@ pub(crate) enum Command {
     Backup { dir: PathBuf, dest: PathBuf },
     /// Rewrite a store that is not in use, to erase removed records and give their space back
     Compact { dir: PathBuf },
-    /// Write every live record, with its result, as JSON Lines. Table rows are left out
+    /// Write every live record, with its result, as JSON Lines
     Export {
         #[command(flatten)]
         location: Location,
@@ -66,13 +74,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         selection: Selection,
     },
-    /// Insert the records of an export whose keys are absent. Creates the store if there is none
-    Import {
-        #[command(flatten)]
-        location: Location,
-        /// The file to read, in place of standard input
-        file: Option<PathBuf>,
-    },
+    /// Insert the records and rows of an export that are absent. Creates the store if there is none
+    Import(Import),
     /// Copy what is readable from a damaged store into a new one
     Salvage { dir: PathBuf, dest: PathBuf },
     /// Measure claims on a disk, beside the disk's own limit
@@ -101,11 +104,21 @@ pub(crate) struct Location {
     /// The store's limit on results, if it was raised. A running service applies its own
     #[arg(long, value_name = "BYTES")]
     pub(crate) max_result_bytes: Option<usize>,
+    /// The store's encryption keys: one in hex on each line, the current one first. What a running
+    /// service stores, it encrypts with its own
+    #[arg(long, value_name = "FILE")]
+    pub(crate) key_file: Option<PathBuf>,
 }
 
 impl From<PathBuf> for Location {
     fn from(store: PathBuf) -> Self {
-        Self { store, namespace: None, root_certificates: None, max_result_bytes: None }
+        Self {
+            store,
+            namespace: None,
+            root_certificates: None,
+            max_result_bytes: None,
+            key_file: None,
+        }
     }
 }
 
@@ -117,6 +130,23 @@ pub(crate) struct Selection {
     /// Only completed and failed records, which no longer change
     #[arg(long)]
     pub(crate) finished: bool,
+    /// The rows of the callers' tables too. The store must not be in use
+    #[arg(long)]
+    pub(crate) tables: bool,
+    /// Leave out labels and stored requests, which a tool of format 1 would refuse
+    #[arg(long, conflicts_with = "tables")]
+    pub(crate) format_1: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Import {
+    #[command(flatten)]
+    pub(crate) location: Location,
+    /// The file to read, in place of standard input
+    pub(crate) file: Option<PathBuf>,
+    /// The store's limit on transactions, if a row is over 1 MiB. A running service applies its own
+    #[arg(long, value_name = "BYTES")]
+    pub(crate) max_transaction_bytes: Option<usize>,
 }
 
 #[derive(clap::Args)]
@@ -132,30 +162,24 @@ pub(crate) struct Key {
 
 impl Key {
     pub(crate) fn bytes(&self) -> Result<Vec<u8>> {
-        if !self.base64 {
-            return Ok(self.key.as_bytes().into());
-        }
-        let decoded = BASE64_STANDARD.decode(self.key.as_bytes());
-        decoded.map_err(|error| Exit::Usage.because(format!("the key is not base64: {error}")))
+        key_bytes(&self.key, self.base64)
     }
+}
+
+pub(crate) fn key_bytes(key: &OsStr, is_base64: bool) -> Result<Vec<u8>> {
+    if !is_base64 {
+        return Ok(key.as_bytes().into());
+    }
+    let decoded = BASE64_STANDARD.decode(key.as_bytes());
+    decoded.map_err(|error| Exit::Usage.because(format!("the key is not base64: {error}")))
 }
 
 #[derive(clap::Args)]
 pub(crate) struct List {
     #[command(flatten)]
     pub(crate) location: Location,
-    /// Only this tenant's keys
-    #[arg(long)]
-    pub(crate) tenant: Option<String>,
-    /// Only keys with this status
-    #[arg(long, ignore_case = true)]
-    pub(crate) status: Option<Status>,
-    /// Only abandoned keys and keys in progress
-    #[arg(long)]
-    pub(crate) unfinished: bool,
-    /// Only keys that have had their status this long, such as 90s, 10m or 2h
-    #[arg(long, value_parser = duration, value_name = "TIME")]
-    pub(crate) older_than: Option<Duration>,
+    #[command(flatten)]
+    pub(crate) filter: Filter,
     /// The most keys to list; 0 for all [default: 100, or all with --json]
     #[arg(long)]
     pub(crate) limit: Option<usize>,
@@ -167,12 +191,25 @@ pub(crate) struct List {
 #[command(group = ArgGroup::new("form").conflicts_with("forget"))]
 pub(crate) struct Resolve {
     #[command(flatten)]
-    pub(crate) key: Key,
+    pub(crate) location: Location,
+    #[arg(requires = "key", conflicts_with = "filter", required_unless_present_any = ["filter", "from"])]
+    pub(crate) tenant: Option<String>,
+    pub(crate) key: Option<OsString>,
+    /// KEY is in base64, as --json shows a key that is not text
+    #[arg(long, requires = "key")]
+    pub(crate) base64: bool,
+    /// The keys of this output of `list --json`, or - for standard input. A line's own `result`
+    /// takes the place of --result
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["tenant", "filter"])]
+    pub(crate) from: Option<PathBuf>,
+    /// Check everything and show the keys, but change nothing
+    #[arg(long)]
+    pub(crate) dry_run: bool,
     /// The work succeeded: retries replay the result
-    #[arg(long, group = "outcome", requires = "payload")]
+    #[arg(long, group = "outcome")]
     pub(crate) complete: bool,
     /// The work was refused for good: retries replay the result
-    #[arg(long, group = "outcome", requires = "payload")]
+    #[arg(long, group = "outcome")]
     pub(crate) fail: bool,
     /// The work never happened: a retry runs it
     #[arg(long, group = "outcome")]
@@ -194,15 +231,15 @@ pub(crate) struct Resolve {
     pub(crate) typed: bool,
     /// For a key of `Tenant::claim`: the result is stored as it is
     #[arg(long, group = "form")]
-    raw: bool,
+    pub(crate) raw: bool,
     /// How long the result is kept, such as 72h [default: 24h]. A running service applies its own
     #[arg(long, value_parser = duration, value_name = "TIME")]
     pub(crate) ttl: Option<Duration>,
-}
-
-fn duration(text: &str) -> Result<Duration, jiff::Error> {
-    let days = jiff::SpanRelativeTo::days_are_24_hours();
-    text.parse::<jiff::Span>()?.to_duration(days)?.try_into()
+    #[command(
+        flatten,
+        next_help_heading = "Filters, which choose abandoned keys unless they ask for others"
+    )]
+    pub(crate) filter: Filter,
 }
 
 fn header(

@@ -18,7 +18,7 @@ Exit codes:
   4  the store is damaged, or a salvage lost something
   5  another process holds the store
   6  not confirmed
-  7  done in part: lines were not imported, or records not purged";
+  7  done in part: lines were not imported, or keys not purged or resolved";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
@@ -37,11 +37,13 @@ pub(crate) enum Exit {
 pub(crate) struct Failure {
     exit: Exit,
     message: String,
+    /// If it is an error of the store.
+    kind: Option<ErrorKind>,
 }
 
 impl Exit {
     pub(crate) fn because(self, message: impl Display) -> Failure {
-        Failure { exit: self, message: message.to_string() }
+        Failure { exit: self, message: message.to_string(), kind: None }
     }
 }
 
@@ -53,6 +55,10 @@ impl Failure {
     /// Whether the input was at fault, and not the store.
     pub(crate) fn is_usage(&self) -> bool {
         self.exit == Exit::Usage
+    }
+
+    pub(crate) fn kind(&self) -> Option<ErrorKind> {
+        self.kind
     }
 
     pub(crate) fn message(&self) -> &str {
@@ -70,13 +76,18 @@ impl Failure {
 
 impl From<onceward::Error> for Failure {
     fn from(error: onceward::Error) -> Self {
-        match error.kind() {
+        let kind = error.kind();
+        let failure = match kind {
             ErrorKind::InvalidInput | ErrorKind::TooLarge => Exit::Usage.because(error),
             ErrorKind::NotAStore => Exit::NotFound.because(error),
             ErrorKind::Damaged => Exit::Damaged.because(error),
             ErrorKind::Locked => Exit::Locked.because(error),
+            ErrorKind::Encryption => {
+                Exit::Failed.because(format!("{error}. Pass it in --key-file"))
+            }
             _ => Exit::Failed.because(error),
-        }
+        };
+        Self { kind: Some(kind), ..failure }
     }
 }
 

@@ -1,15 +1,20 @@
-//! A record as a line of an export. docs/format.md spells it out.
+//! A record or a table row as a line of an export. docs/format.md spells it out.
 
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use onceward::internal::Snapshot;
+use onceward::internal::{Snapshot, StoredRow};
 use onceward_core::{
-    Blob, Record, State, StoredFingerprint, TenantName, Timestamp, Token, Unfinished, Version,
-    random_u64, rules,
+    Blob, KeyId, Record, RowValue, State, StoredFingerprint, TenantName, Timestamp, Token,
+    Unfinished, Version, random_u64, rules,
 };
+use onceward_engine::TableRow;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+/// The last line of an export to a pipe that has failed.
+pub(crate) const CUT_SHORT: &str = "the export failed here, and is not whole";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -65,12 +70,82 @@ pub(crate) struct Line {
     request: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     request_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    label: Option<String>,
+    /// If set, the result, the progress and the request are ciphertext.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    encrypted_with: Option<String>,
     /// What the downstream key of unfinished work is derived from.
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<String>,
     created_at: Option<Value>,
     status_since: Option<Value>,
     expires_at: Value,
+}
+
+/// A row of a caller's table. Only such a line has the field `table`.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RowLine {
+    tenant: String,
+    table: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    encrypted_with: Option<String>,
+}
+
+/// What a line holds.
+pub(crate) enum Item {
+    Record(Snapshot),
+    Row { tenant: String, row: StoredRow },
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T, String> {
+    serde_json::from_slice(line)
+        .map_err(|error| error.to_string().replace(" at line 1 column", " at column"))
+}
+
+pub(crate) fn read(line: &[u8]) -> Result<Item, String> {
+    #[derive(Deserialize)]
+    #[serde(expecting = "a JSON object")]
+    struct Kind {
+        table: Option<IgnoredAny>,
+    }
+    match parse::<Kind>(line)?.table {
+        Some(_) => parse::<RowLine>(line)?.into_row(),
+        None => parse::<Line>(line)?.into_record().map(Item::Record),
+    }
+}
+
+impl RowLine {
+    pub(crate) fn of(row: &TableRow) -> Self {
+        let ((tenant, table, key), stored) = (row.place(), RowValue::decode(&row.value));
+        let ((key, key_base64), (value, value_base64)) =
+            (split(Some(key)), split(Some(stored.bytes)));
+        let (tenant, table) = (tenant.into(), table.into());
+        let encrypted_with = stored.encrypted_with.map(|key| key.to_string());
+        Self { tenant, table, key, key_base64, value, value_base64, encrypted_with }
+    }
+
+    fn into_row(self) -> Result<Item, String> {
+        let key = join("key", self.key, self.key_base64)?.ok_or("it has no key")?;
+        let bytes = &join("value", self.value, self.value_base64)?.ok_or("it has no value")?;
+        let value = RowValue { encrypted_with: key_id(self.encrypted_with)?, bytes }.encode();
+        let row = StoredRow { table: self.table, key, value: (*value).into() };
+        Ok(Item::Row { tenant: self.tenant, row })
+    }
+}
+
+fn key_id(hex: Option<String>) -> Result<Option<KeyId>, &'static str> {
+    hex.map(|hex| hex.trim().parse().map_err(|_| "encrypted_with must be 16 hex digits"))
+        .transpose()
 }
 
 pub(crate) fn text_or_base64(bytes: &[u8]) -> Result<String, String> {
@@ -84,7 +159,11 @@ fn split(bytes: Option<&[u8]>) -> (Option<String>, Option<String>) {
     })
 }
 
-fn join(name: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Blob>, String> {
+pub(crate) fn join(
+    name: &str,
+    text: Option<String>,
+    base64: Option<String>,
+) -> Result<Option<Blob>, String> {
     let bytes = match (text, base64) {
         (Some(_), Some(_)) => return Err(format!("it has both {name} and {name}_base64")),
         (text, None) => text.map(String::into_bytes),
@@ -123,6 +202,8 @@ impl Line {
         Self {
             request,
             request_base64,
+            label: record.label().map(String::from),
+            encrypted_with: record.encrypted_with().map(|key| key.to_string()),
             tenant: record.id.tenant().into(),
             key,
             key_base64,
@@ -142,7 +223,7 @@ impl Line {
         }
     }
 
-    pub(crate) fn into_record(self) -> Result<Snapshot, String> {
+    fn into_record(self) -> Result<Snapshot, String> {
         let key = join("key", self.key, self.key_base64)?.ok_or("it has no key")?;
         let result = join("result", self.result, self.result_base64)?;
         let progress = join("progress", self.progress, self.progress_base64)?;
@@ -182,7 +263,12 @@ impl Line {
             state,
             extras: None,
         };
-        Ok(Snapshot(record.with_extras(|extras| extras.request = request), written_at))
+        let encrypted_with = key_id(self.encrypted_with)?;
+        let record = record.with_extras(|extras| {
+            (extras.request, extras.encrypted_with) = (request, encrypted_with);
+            extras.set_label(self.label.unwrap_or_default());
+        });
+        Ok(Snapshot(record, written_at))
     }
 }
 

@@ -2,7 +2,10 @@
 
 mod args;
 mod commands;
+mod describe;
 mod failure;
+mod filter;
+mod json_lines;
 mod line;
 mod target;
 mod terminal;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward::internal::{self, Client, Request, Response, Snapshot};
-use onceward::{Builder, ErrorKind, Store};
+use onceward::{Builder, ErrorKind, Keyring, Store};
 use onceward_core::Blob;
 use onceward_engine::Opening;
 use onceward_engine::fs::{MemoryDirectory, OsDirectory};
@@ -24,6 +24,8 @@ pub(crate) enum Access {
     /// The same, and redb checks each of its pages.
     Verify,
     Write,
+    /// Adds keys to a store that exists.
+    Add,
     Create,
 }
 
@@ -34,7 +36,7 @@ pub(crate) enum Target {
 
 impl Target {
     pub(crate) fn reach(location: &Location, access: Access) -> Result<Self> {
-        Self::reach_with(location, access, Store::builder())
+        Self::reach_with(location, access, settings(location)?)
     }
 
     pub(crate) fn reach_with(
@@ -42,10 +44,6 @@ impl Target {
         access: Access,
         builder: Builder,
     ) -> Result<Self> {
-        let mut builder = builder.background_sweep(false);
-        if let Some(bytes) = location.max_result_bytes {
-            builder = builder.max_result_bytes(bytes);
-        }
         if let Some(url) = location.store.to_str().filter(|text| text.contains("://")) {
             return connect(url, location, access, builder).map(Self::Opened);
         }
@@ -53,9 +51,9 @@ impl Target {
         if let Some(client) = Client::connect(&location.store)? {
             return Ok(Self::Service(client));
         }
-        let builder = builder.max_key_bytes(NAME_BYTES_MAX).max_tenant_name_bytes(NAME_BYTES_MAX);
+        let builder = with_longest_names(builder);
         let opening = match access {
-            Access::Read | Access::Write => Opening::Existing,
+            Access::Read | Access::Write | Access::Add => Opening::Existing,
             Access::Verify => Opening::ExistingChecked,
             Access::Create => Opening::CreateIfMissing,
         };
@@ -81,6 +79,22 @@ impl Target {
         })
     }
 
+    /// It refuses what a new store in a directory would.
+    pub(crate) fn in_memory(builder: Builder) -> Result<Self> {
+        Ok(Self::Opened(with_longest_names(builder).in_memory()?))
+    }
+
+    pub(crate) fn get(&self, tenant: &str, key: &[u8]) -> Result<Option<Snapshot>> {
+        Ok(self.records(Request::Get { tenant: tenant.into(), key: key.into() })?.0.pop())
+    }
+
+    pub(crate) fn find(&self, tenant: &str, key: &[u8]) -> Result<Snapshot> {
+        self.get(tenant, key)?.ok_or_else(|| {
+            Exit::NotFound
+                .because(format!("tenant {tenant:?} has no key \"{}\"", key.escape_ascii()))
+        })
+    }
+
     pub(crate) fn call(&self, request: Request) -> Result<Response> {
         self.call_with(request, Arc::new(|_, _| {}))
     }
@@ -100,7 +114,7 @@ impl Target {
         }
     }
 
-    pub(crate) fn records(&self, request: Request) -> Result<(Vec<Snapshot>, Option<Blob>)> {
+    fn records(&self, request: Request) -> Result<(Vec<Snapshot>, Option<Blob>)> {
         match self.call(request)? {
             Response::Records { records, next } => Ok((records, next)),
             _ => Err(wrong_answer()),
@@ -122,6 +136,18 @@ impl Target {
             }))
         })
     }
+}
+
+/// The store's settings, as far as the arguments give them.
+pub(crate) fn settings(location: &Location) -> Result<Builder> {
+    let builder = Store::builder().background_sweep(false);
+    let builder = location.max_result_bytes.into_iter().fold(builder, Builder::max_result_bytes);
+    let keyring = location.key_file.as_ref().map(Keyring::from_file).transpose()?;
+    Ok(keyring.into_iter().fold(builder, Builder::encryption))
+}
+
+fn with_longest_names(builder: Builder) -> Builder {
+    builder.max_key_bytes(NAME_BYTES_MAX).max_tenant_name_bytes(NAME_BYTES_MAX)
 }
 
 /// Refuses a server's address where a directory belongs, and does not repeat its password.
@@ -165,7 +191,11 @@ fn connect(url: &str, location: &Location, access: Access, store: Builder) -> Re
     } else {
         // Only an import adds keys that eviction could lose.
         let builder = onceward_redis::builder(url).store(store);
-        let builder = if access == Access::Create { builder } else { builder.report_eviction() };
+        let builder = if matches!(access, Access::Add | Access::Create) {
+            builder
+        } else {
+            builder.report_eviction()
+        };
         let builder = roots.fold(builder, |builder, pem| builder.root_certificates(pem));
         namespace.fold(builder, |builder, prefix| builder.prefix(prefix)).connect()
     };

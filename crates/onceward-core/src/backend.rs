@@ -51,6 +51,9 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
     /// What a tenant counts against its quota.
     fn usage(&self, tenant: &TenantName) -> Reply<Usage>;
 
+    /// The same for each tenant that holds anything, by name.
+    fn usage_by_tenant(&self) -> Reply<Vec<(String, Usage)>>;
+
     /// A snapshot of the backend's state.
     fn stats(&self) -> Reply<BackendStats>;
 

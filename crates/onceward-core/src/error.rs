@@ -59,6 +59,8 @@ pub enum ErrorKind {
     Reentrant,
     /// A value could not be written as JSON that replays equal, or a stored result no longer decodes.
     Encoding,
+    /// Stored data is encrypted with a key that the store was not given. The message has its id.
+    Encryption,
 }
 
 impl Error {

@@ -18,6 +18,11 @@ impl TenantName {
         Ok(Self(Blob::concat(&[&length.to_be_bytes(), name.as_bytes()])))
     }
 
+    /// The name in a prefix.
+    pub fn name_in(prefix: &[u8]) -> &str {
+        std::str::from_utf8(prefix.get(LENGTH_BYTES..).unwrap_or_default()).unwrap_or_default()
+    }
+
     /// The length and the name.
     pub fn prefix(&self) -> &[u8] {
         &self.0
@@ -25,7 +30,7 @@ impl TenantName {
 
     /// The name.
     pub fn as_str(&self) -> &str {
-        std::str::from_utf8(&self.0[LENGTH_BYTES..]).unwrap_or_default()
+        Self::name_in(&self.0)
     }
 
     /// The id of this tenant's `key`.
@@ -65,7 +70,7 @@ impl RecordId {
 
     /// The tenant's name.
     pub fn tenant(&self) -> &str {
-        std::str::from_utf8(&self.tenant_prefix()[LENGTH_BYTES..]).unwrap_or_default()
+        TenantName::name_in(self.tenant_prefix())
     }
 
     /// The key.

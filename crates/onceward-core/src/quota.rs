@@ -13,6 +13,8 @@ pub struct Usage {
     pub bytes: u64,
     /// Open claims.
     pub open_claims: u64,
+    /// Records that are stored as abandoned.
+    pub abandoned: u64,
 }
 
 impl AddAssign for Usage {
@@ -20,6 +22,7 @@ impl AddAssign for Usage {
         self.keys = self.keys.saturating_add(other.keys);
         self.bytes = self.bytes.saturating_add(other.bytes);
         self.open_claims = self.open_claims.saturating_add(other.open_claims);
+        self.abandoned = self.abandoned.saturating_add(other.abandoned);
     }
 }
 
@@ -28,11 +31,12 @@ impl SubAssign for Usage {
         self.keys = self.keys.saturating_sub(other.keys);
         self.bytes = self.bytes.saturating_sub(other.bytes);
         self.open_claims = self.open_claims.saturating_sub(other.open_claims);
+        self.abandoned = self.abandoned.saturating_sub(other.abandoned);
     }
 }
 
 /// The usage at which new claims are refused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Quota {
     /// The limit on [`Usage::keys`].
     pub keys: Option<u64>,

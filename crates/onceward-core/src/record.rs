@@ -3,7 +3,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Blob, RecordId, Span, StoredFingerprint, Timestamp, Token, Usage, Version};
+use crate::{
+    Blob, KeyId, RecordId, ResultForm, Span, StoredFingerprint, Timestamp, Token, Usage, Version,
+};
 
 /// Everything stored about one key. `record_codec.rs` has its stored format.
 ///
@@ -38,6 +40,25 @@ pub struct Extras {
     pub request: Option<Blob>,
     /// Whether a reconciler has given this abandoned record up, and said so.
     pub is_reported: bool,
+    /// What the work is, for an operator.
+    pub label: Option<String>,
+    /// If set, the result, the recovery point and the request are ciphertext.
+    pub encrypted_with: Option<KeyId>,
+}
+
+impl Extras {
+    /// The longest label.
+    pub const LABEL_BYTES_MAX: usize = 200;
+    /// Above their encoded length, without the request.
+    pub const BYTES_MAX: usize = Self::LABEL_BYTES_MAX + 64;
+
+    /// Sets the label, cut to its limit. An empty one is none.
+    pub fn set_label(&mut self, mut label: String) {
+        while label.len() > Self::LABEL_BYTES_MAX {
+            label.pop();
+        }
+        self.label = Some(label).filter(|label| !label.is_empty());
+    }
 }
 
 /// Where the work for a key stands. The order of variants and fields is the stored format.
@@ -82,6 +103,24 @@ impl Record {
     #[inline]
     pub fn request(&self) -> Option<&[u8]> {
         self.extras.as_ref()?.request.as_deref()
+    }
+
+    /// What the work is, for an operator.
+    pub fn label(&self) -> Option<&str> {
+        self.extras.as_ref()?.label.as_deref()
+    }
+
+    /// The key that its payloads are encrypted with, if they are.
+    #[inline]
+    pub fn encrypted_with(&self) -> Option<KeyId> {
+        self.extras.as_ref()?.encrypted_with
+    }
+
+    /// What will read the result, if a claim of format 2 has said so.
+    pub fn result_form(&self) -> Option<ResultForm> {
+        self.unfinished()
+            .and_then(|work| work.origin.result_form())
+            .or(self.version.token.result_form())
     }
 
     /// When the key was first claimed.
@@ -182,6 +221,7 @@ impl Record {
         let bytes = (self.id.key().len()
             + self.payload().len()
             + self.request().map_or(0, <[u8]>::len)) as u64;
-        Usage { keys: 1, bytes, open_claims: self.is_open().into() }
+        let abandoned = matches!(self.state, State::Abandoned(_)).into();
+        Usage { keys: 1, bytes, open_claims: self.is_open().into(), abandoned }
     }
 }

@@ -8,7 +8,21 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token(#[serde(with = "crate::codec::array")] pub [u8; 16]);
 
+/// What reads a key's result, and so which results an operator may give it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ResultForm {
+    /// The caller of a claim, who takes any bytes.
+    Raw = 1,
+    /// `Tenant::run`, which takes JSON.
+    Typed = 2,
+    /// The HTTP layer, which takes an encoded response.
+    Http = 3,
+}
+
 impl Token {
+    /// The two bits below `FORMAT_2` hold the form. There they need no new field, so replicas of
+    /// format 1 can still read the record.
+    const FORM_SHIFT: u8 = 5;
     /// The top bit of the sequence number, which format 1 never set.
     const FORMAT_2: (usize, u8) = (8, 0x80);
 
@@ -21,6 +35,23 @@ impl Token {
     pub fn as_format_1(mut self) -> Self {
         self.0[Self::FORMAT_2.0] &= !Self::FORMAT_2.1;
         self
+    }
+
+    /// The same token, for a claim whose result will have this form.
+    pub fn with_result_form(mut self, form: Option<ResultForm>) -> Self {
+        self.0[Self::FORMAT_2.0] |= form.map_or(0, |form| form as u8) << Self::FORM_SHIFT;
+        self
+    }
+
+    pub(crate) fn result_form(self) -> Option<ResultForm> {
+        // An import of format 1 made up tokens with no id and a random sequence number.
+        if self.may_be_format_1() || self.0[..8] == [0; 8] {
+            return None;
+        }
+        let bits = self.0[Self::FORMAT_2.0] >> Self::FORM_SHIFT & 0b11;
+        [ResultForm::Raw, ResultForm::Typed, ResultForm::Http]
+            .into_iter()
+            .find(|&it| it as u8 == bits)
     }
 }
 

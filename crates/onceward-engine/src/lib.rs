@@ -40,3 +40,4 @@ pub use format::{FORMAT_VERSION, decode_untrusted};
 pub use open::format_version;
 pub use open::layout::is_foreign;
 pub use operator::{Compacted, Progress, Salvaged, Verified, compact, salvage};
+pub use tables::TableRow;

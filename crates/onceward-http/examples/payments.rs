@@ -19,7 +19,7 @@ use axum::routing::{get, post};
 use axum::{Extension, Form, Json, Router};
 use clap::Parser;
 use metrics_exporter_prometheus::PrometheusBuilder;
-use onceward::{Attempt, Store};
+use onceward::{Attempt, Keyring, Store};
 use onceward_http::{Disposition, IdempotencyLayer};
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -41,12 +41,17 @@ struct Args {
     /// On Redis, how many of the server's replicas must have each write
     #[arg(long, default_value_t = 0)]
     redis_replicas: u8,
+    /// Encrypts the stored responses with the keys in this file
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<std::path::PathBuf>,
 }
 
 #[derive(Deserialize)]
 struct Charge {
     amount: u32,
-    /// Makes the card network slow, to try retries and crashes on.
+    /// These make the card network slow, before and after it charges, to try retries and crashes on.
+    #[serde(default)]
+    connect_ms: u16,
     #[serde(default)]
     delay_ms: u16,
 }
@@ -68,6 +73,12 @@ async fn read_charge(request: Request) -> Result<Charge, Response> {
     }
 }
 
+async fn pause(ms: u16) {
+    if ms > 0 {
+        tokio::time::sleep(Duration::from_millis(ms.into())).await;
+    }
+}
+
 async fn charge(
     State(totals): State<Totals>,
     Extension(attempt): Extension<Attempt>,
@@ -75,7 +86,7 @@ async fn charge(
 ) -> Response {
     let account = account(request.headers()).unwrap_or_default();
     let key = request.headers().get("idempotency-key").cloned();
-    let Charge { amount, delay_ms } = match read_charge(request).await {
+    let Charge { amount, connect_ms, delay_ms } = match read_charge(request).await {
         Ok(charge) => charge,
         // Nothing was done, so the client may mend the request and keep its key.
         Err(invalid) => return (Extension(Disposition::Release), invalid).into_response(),
@@ -84,12 +95,11 @@ async fn charge(
         let declined = json!({"error": {"type": "card_error", "code": "card_declined"}});
         return (StatusCode::PAYMENT_REQUIRED, Json(declined)).into_response();
     }
+    pause(connect_ms).await;
     let id = format!("ch_{}", attempt.downstream_key());
     println!("charged {id} amount={amount} account={account:?} key={:?}", key.as_slice());
     *totals.lock().entry(account).or_default() += u64::from(amount);
-    if delay_ms > 0 {
-        tokio::time::sleep(Duration::from_millis(delay_ms.into())).await;
-    }
+    pause(delay_ms).await;
     (StatusCode::CREATED, Json(json!({"id": id, "object": "charge", "amount": amount})))
         .into_response()
 }
@@ -102,15 +112,22 @@ async fn balance(State(totals): State<Totals>, headers: HeaderMap) -> Result<Res
 
 async fn open(args: &Args) -> onceward::Result<Store> {
     let lease = Duration::from_secs(args.lease_seconds);
+    let mut store = Store::builder();
+    if let Some(path) = &args.key_file {
+        store = store.encryption(Keyring::from_file(path)?);
+    }
     match args.data.split_once("://") {
         Some((scheme, _)) if scheme.starts_with("redis") => {
             let replicas = onceward_redis::Replicas::Received(args.redis_replicas);
-            onceward_redis::builder(&args.data).lease(lease).wait_for(replicas).connect().await
+            onceward_redis::builder(&args.data)
+                .store(store)
+                .lease(lease)
+                .wait_for(replicas)
+                .connect()
+                .await
         }
-        Some(_) => onceward_postgres::builder(&args.data).lease(lease).connect().await,
-        None => {
-            Store::builder().admin_socket(true).lock_wait(Duration::from_secs(10)).open(&args.data)
-        }
+        Some(_) => onceward_postgres::builder(&args.data).store(store).lease(lease).connect().await,
+        None => store.admin_socket(true).lock_wait(Duration::from_secs(10)).open(&args.data),
     }
 }
 

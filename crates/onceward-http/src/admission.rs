@@ -228,7 +228,11 @@ async fn admit(
         Some(base_fingerprint(settings, &parts, &body))
     };
     let claim = claim(settings, tenant, key, parts, &body)?;
-    let outcome = match internal::claim(claim, settings.resume, format_1).await {
+    let label = || {
+        [parts.method.as_str(), " ", canonical::original_uri(parts).unwrap_or(&parts.uri).path()]
+            .concat()
+    };
+    let outcome = match internal::claim(claim, settings.resume, label, format_1).await {
         Ok(Answer::Outcome(outcome)) => outcome,
         Ok(Answer::InDoubt(_)) => return Err(Problem::outcome_unknown(false)),
         Err(error) => {

@@ -78,6 +78,7 @@ pub mod internal {
     pub use crate::admission::{Admission, Screened, screen};
     pub use crate::background::{Charge, Cost};
     pub use crate::run::Run;
+    pub use crate::stored::{StoredResponse, read_response};
 
     /// The key that a header value names, or why it names none.
     pub fn parse_key(value: &[u8]) -> Result<String, String> {

@@ -77,7 +77,11 @@ enum Stored<'a> {
     },
 }
 
-impl Stored<'_> {
+impl<'a> Stored<'a> {
+    fn decode(bytes: &'a [u8]) -> Option<Self> {
+        codec::decode(bytes.strip_prefix(MAGIC)?).ok()
+    }
+
     fn encode(&self) -> Vec<u8> {
         let body_bytes = if let Self::Whole { body, .. } = self { body.0.len() } else { 0 };
         let mut bytes = Vec::with_capacity(body_bytes + 256);
@@ -136,8 +140,29 @@ fn lasting<'a>(fields: &'a HeaderMap, stored: &StoredHeaders) -> Fields<'a> {
     stored.map(|(name, value)| (name.as_str(), Raw(value.as_bytes()))).collect()
 }
 
+/// A stored response as the operator's tool shows it.
+pub struct StoredResponse<'a> {
+    /// Its status.
+    pub status: u16,
+    /// Its headers, and then its trailers.
+    pub fields: Vec<(&'a str, &'a [u8])>,
+    /// `None` if the response was too large to keep.
+    pub body: Option<&'a [u8]>,
+}
+
+/// The response in a stored result, if it holds one.
+pub fn read_response(bytes: &[u8]) -> Option<StoredResponse<'_>> {
+    Some(match Stored::decode(bytes)? {
+        Stored::Whole { status, headers, body, trailers } => {
+            let fields = headers.into_iter().chain(trailers).map(|(name, Raw(it))| (name, it));
+            StoredResponse { status, fields: fields.collect(), body: Some(body.0) }
+        }
+        Stored::TooLarge { status } => StoredResponse { status, fields: Vec::new(), body: None },
+    })
+}
+
 pub(crate) fn replay(bytes: &[u8]) -> Result<Response<Body>, NoReplay> {
-    match bytes.strip_prefix(MAGIC).and_then(|encoded| codec::decode(encoded).ok()) {
+    match Stored::decode(bytes) {
         Some(Stored::Whole { status, headers, body, trailers }) => {
             rebuild(status, headers, body, trailers).ok_or(NoReplay::Unreadable)
         }

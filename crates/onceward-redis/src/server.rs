@@ -113,6 +113,7 @@ impl Server for Redis {
             id,
             bytes: head.bytes(),
             held_since: head.held_since(now),
+            is_unfinished: head.is_unfinished(),
         });
         Ok(Tally { records: records.collect(), now, next: position.into_cursor() })
     }

@@ -263,6 +263,10 @@ impl<S: Server> Backend for Remote<S> {
         self.call(|shared| async move { Ok(shared.count(Some(&tenant)).await?.total) })
     }
 
+    fn usage_by_tenant(&self) -> Reply<Vec<(String, Usage)>> {
+        self.call(|shared| async move { Ok(shared.count(None).await?.by_tenant()) })
+    }
+
     fn stats(&self) -> Reply<BackendStats> {
         self.call(|shared| async move {
             let synced = shared.retrying(|| shared.server.check()).await?.synced;

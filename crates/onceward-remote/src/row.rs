@@ -89,10 +89,14 @@ pub struct Tallied {
     pub bytes: u64,
     /// If an owner holds it, when that owner took it.
     pub held_since: Option<Timestamp>,
+    /// Whether it is open or abandoned.
+    pub is_unfinished: bool,
 }
 
 impl Tallied {
     pub(crate) fn usage(&self) -> Usage {
-        Usage { keys: 1, bytes: self.bytes, open_claims: self.held_since.is_some().into() }
+        let is_held = self.held_since.is_some();
+        let abandoned = (self.is_unfinished && !is_held).into();
+        Usage { keys: 1, bytes: self.bytes, open_claims: is_held.into(), abandoned }
     }
 }

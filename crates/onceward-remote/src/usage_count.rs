@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use onceward_core::{Expect, Quota, RecordId, Result, Swap, Timestamp, Usage, Write};
+use onceward_core::{Expect, Quota, RecordId, Result, Swap, TenantName, Timestamp, Usage, Write};
 
 use crate::Tally;
 
@@ -37,6 +37,13 @@ impl UsageCount {
             self.oldest_open_claim = self.oldest_open_claim.max(age);
         }
         self.ended = Instant::now();
+    }
+
+    pub(crate) fn by_tenant(self) -> Vec<(String, Usage)> {
+        self.tenants
+            .into_iter()
+            .map(|(prefix, usage)| (TenantName::name_in(&prefix).into(), usage))
+            .collect()
     }
 
     /// Whether it took long enough to be worth keeping for a while.
@@ -80,7 +87,7 @@ fn effect(swap: &Swap) -> (Usage, Usage) {
         Write::Put(record) | Write::Restore(record) => record.usage(),
         Write::Remove(_) => Usage::default(),
     };
-    let bare_key = Usage { keys: 1, bytes: swap.write.id().key().len() as u64, open_claims: 0 };
+    let bare_key = Usage { keys: 1, bytes: swap.write.id().key().len() as u64, ..Usage::default() };
     let removed = match swap.expect {
         Expect::Vacant => Usage::default(),
         Expect::Version(_) => bare_key,

@@ -172,7 +172,8 @@ impl Server for Postgres {
             tally.now = row.time(0)?;
             let Some(bytes) = row.optional_number(2)? else { continue };
             let held_since = row.optional_number(3)?.map(Timestamp::from_micros);
-            tally.records.push(Tallied { id: id_in(row, 1)?, bytes, held_since });
+            let is_unfinished = row.number(4)? != 0;
+            tally.records.push(Tallied { id: id_in(row, 1)?, bytes, held_since, is_unfinished });
         }
         if let Some(last) = rows.get(TALLY_ROWS - 1) {
             tally.next = Some(Cursor(last.bytes(1)?.into()));

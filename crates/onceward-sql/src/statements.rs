@@ -139,7 +139,8 @@ impl Statements {
             ),
             tally: sql!(
                 "SELECT {NOW}, id, CASE WHEN expires_at > {NOW} THEN bytes END,
-                     CASE WHEN held_until > {NOW} THEN coalesce(claimed_at, written_at) END
+                     CASE WHEN held_until > {NOW} THEN coalesce(claimed_at, written_at) END,
+                     unfinished::int::bigint
                  {next_rows} LIMIT {TALLY_ROWS}"
             ),
             sweep: sql!(

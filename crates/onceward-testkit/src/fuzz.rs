@@ -69,7 +69,10 @@ pub fn decoders(input: &[u8]) {
         let padded = [b" \r\n", input, b"\t"].concat();
         assert_eq!(json::canonical(&padded, NullMembers::Omit), Some(canonical));
     }
-    let read = |text: &[u8]| serde_json::from_slice::<line::Line>(text).ok()?.into_record().ok();
+    let read = |text: &[u8]| match line::read(text) {
+        Ok(line::Item::Record(record)) => Some(record),
+        _ => None,
+    };
     let write = |record| serde_json::to_vec(&line::Line::of(record)).expect("plain fields");
     if let Some(exported) = read(input).map(write) {
         assert_eq!(read(&exported).map(write), Some(exported));

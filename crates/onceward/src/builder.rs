@@ -7,6 +7,7 @@ use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
 use onceward_engine::{Config, Engine, Opening};
 
 use crate::admin::Listener;
+use crate::encryption::Keyring;
 use crate::limits::Limits;
 use crate::policy::{Quota, Terms};
 use crate::store::{Settings, Store};
@@ -58,6 +59,8 @@ pub struct Builder {
     reserve_bytes: Option<u64>,
     pub(crate) background_sweep: bool,
     pub(crate) clock: Option<ManualClock>,
+    pub(crate) labels: Option<bool>,
+    pub(crate) keyring: Option<Keyring>,
 }
 
 impl Default for Builder {
@@ -75,6 +78,8 @@ impl Default for Builder {
             reserve_bytes: None,
             background_sweep: true,
             clock: None,
+            labels: None,
+            keyring: None,
         }
     }
 }
@@ -173,6 +178,42 @@ impl Builder {
         Self { background_sweep, ..self }
     }
 
+    /// Whether the HTTP layer labels each record with its method and path, and
+    /// [`run`](crate::Tenant::run) with its operation. The tool shows labels.
+    ///
+    /// By default an embedded store has them, and a shared one does not, because replicas of
+    /// format 1 cannot read a record with a label.
+    pub fn labels(self, labels: bool) -> Self {
+        Self { labels: Some(labels), ..self }
+    }
+
+    /// Encrypts results, recovery points, stored requests and table values before any backend gets
+    /// them. What was stored in clear text stays readable.
+    ///
+    /// Tenants, keys, labels, fingerprints, sizes, times, and the names and keys of tables are not
+    /// encrypted.
+    ///
+    /// ```
+    /// use onceward::{ErrorKind, Fingerprint, Keyring, Outcome, Store};
+    ///
+    /// # let (directory, earlier, current) = (tempfile::tempdir().unwrap(), [1; 32], [2; 32]);
+    /// let claim = |keyring| {
+    ///     let store = Store::builder().encryption(keyring).open(&directory)?;
+    ///     store.tenant("shop")?.claim("order-1", Fingerprint::of("pay")).blocking()
+    /// };
+    /// let Outcome::Claimed(first) = claim(Keyring::new(earlier))? else { panic!() };
+    /// first.complete("card 4242").blocking()?;
+    ///
+    /// assert_eq!(claim(Keyring::new(current)).unwrap_err().kind(), ErrorKind::Encryption);
+    /// let replay = claim(Keyring::new(current).retired(earlier))?;
+    /// assert!(matches!(replay, Outcome::Completed(stored) if stored.bytes() == b"card 4242"));
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    #[cfg(feature = "encryption")]
+    pub fn encryption(self, keyring: Keyring) -> Self {
+        Self { keyring: Some(keyring), ..self }
+    }
+
     /// Runs an embedded store's TTLs and leases on a clock that your test moves.
     pub fn clock(self, clock: ManualClock) -> Self {
         Self { clock: Some(clock), ..self }
@@ -210,11 +251,11 @@ impl Builder {
         directory: &dyn Directory,
         adjust: impl FnOnce(&mut Config),
     ) -> Result<Store> {
-        let settings = self.settings()?;
+        self.settings()?;
         let mut config = self.engine_config()?;
         adjust(&mut config);
         let engine = Arc::new(Engine::open(directory, config)?);
-        Store::new(engine.clone(), Some(engine), settings)
+        Store::new(engine.clone(), Some(engine), self)
     }
 
     pub(crate) fn settings(&self) -> Result<Settings> {

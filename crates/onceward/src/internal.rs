@@ -3,15 +3,19 @@
 use std::sync::Arc;
 
 use onceward_core::rules::Action;
-use onceward_core::{Backend, Caller, Error, ErrorKind, Fingerprint, Quota, Result, Swap};
+use onceward_core::{
+    Backend, Caller, Error, ErrorKind, Fingerprint, Quota, Result, ResultForm, Swap,
+};
 use onceward_engine::fs::Directory;
 use onceward_engine::{Config, Engine};
 
 #[cfg(unix)]
 pub use crate::admin::Client;
-pub use crate::admin::{Request, Response, Settlement, Snapshot, execute};
+pub use crate::admin::{Request, Response, Settlement, Snapshot, TenantUsage, execute};
 pub use crate::claim::Answer;
-use crate::{Builder, Claim, ClaimOp, Op, Store};
+use crate::encryption::Encryption;
+pub use crate::tables::StoredRow;
+use crate::{Builder, Claim, ClaimOp, Op, Record, Store};
 
 /// The settings that a shared backend must honour itself.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +49,7 @@ pub fn backend_settings(builder: &Builder) -> Result<BackendSettings> {
 
 /// A store on a shared backend.
 pub fn store_on(builder: &Builder, backend: Arc<dyn Backend>) -> Result<Store> {
-    Store::new(backend, None, builder.settings()?)
+    Store::new(backend, None, builder)
 }
 
 /// An embedded store in any directory, with the engine's own settings adjusted.
@@ -67,14 +71,22 @@ pub fn max_result_bytes(store: &Store) -> usize {
     store.0.settings.limits.result
 }
 
-/// Claims, and takes over from a vanished owner only if `take_over` says so. `format_1` gives the
-/// fingerprint that the request had in format 1.
+/// Claims for the HTTP layer, and takes over from a vanished owner only if `take_over` says so.
+/// `format_1` gives the fingerprint that the request had in format 1.
 pub fn claim(
     op: ClaimOp,
     take_over: bool,
+    label: impl FnOnce() -> String,
     format_1: impl Fn() -> Option<Fingerprint>,
 ) -> impl Future<Output = Result<Answer>> {
-    op.answer(Caller::Async, take_over, format_1)
+    op.made_by(ResultForm::Http, label).answer(Caller::Async, take_over, format_1)
+}
+
+/// Decrypts a record that was read through the admin socket or [`execute`].
+pub fn decrypt(builder: &Builder, snapshot: Snapshot) -> Result<Record> {
+    let record = Record::from(snapshot);
+    let plain = Encryption::new(builder.keyring.clone())?.decrypt(record.inner.clone())?;
+    Ok(Record { plain: Some(plain), ..record })
 }
 
 /// Counts a request that runs without a claim.

@@ -29,7 +29,8 @@
 //! [`Reconciler`], work that a crash cut off finishes itself.
 //!
 //! # Features
-//! `metrics` and `tracing` report to the crates of those names. Both are off by default.
+//! `encryption` adds `Builder::encryption`. `metrics` and `tracing` report to the crates of those
+//! names. All three are off by default.
 //!
 //! # Guarantees
 //! 1. **One owner.** Of all callers that race for a tenant's key, exactly one gets the claim.
@@ -44,6 +45,7 @@
 mod admin;
 mod builder;
 mod claim;
+mod encryption;
 #[doc(hidden)]
 pub mod internal;
 mod limits;
@@ -65,6 +67,8 @@ pub use claim::{
     Atomic, AtomicOp, Attempt, Busy, Claim, ClaimManyOp, ClaimOp, Mismatch, Outcome,
     SqlTransaction, Stored,
 };
+#[cfg(feature = "encryption")]
+pub use encryption::Keyring;
 pub use onceward_core::{Error, ErrorKind, Fingerprint, FingerprintBuilder, ManualClock, Result};
 pub use op::Op;
 pub use policy::{Policy, Quota};

@@ -140,7 +140,8 @@ impl Reconciler {
     ///
     /// # Errors
     /// [`Closed`](crate::ErrorKind::Closed) once the store is closing. After any other error you may
-    /// call it again: it first rests for its interval.
+    /// call it again: it first rests for its interval, or goes on to the next key if one did not
+    /// decrypt.
     pub async fn next(&mut self) -> Result<Work> {
         self.next_as(Caller::Async).await
     }
@@ -161,7 +162,14 @@ impl Reconciler {
                 continue;
             }
             let found = match self.due.pop_front() {
-                Some(record) => self.take(record, caller).await,
+                Some(record) => {
+                    // This error concerns one key, so the listing goes on at the next call.
+                    let record = self.store.0.decrypted(record)?;
+                    if !(self.filter)(&record) {
+                        continue;
+                    }
+                    self.take(record, caller).await
+                }
                 None => self.read_page(caller).await.map(|()| None),
             };
             match found {
@@ -202,7 +210,7 @@ impl Reconciler {
             let pause = first.saturating_mul(2u32.saturating_pow(inner.attempt.saturating_sub(1)));
             Duration::from(record.read_at.since(inner.held_until())) >= pause.min(longest)
         };
-        record.status() == Status::Abandoned && is_time && (self.filter)(record)
+        record.status() == Status::Abandoned && is_time
     }
 
     /// Either write is a compare-and-set on the version that was listed, so one replica wins.
@@ -219,7 +227,7 @@ impl Reconciler {
         let mark = Swap::new(Expect::Version(listed.version), Write::Restore(reported.clone()));
         let Swapped::Applied(_) = store.swap(mark, caller).await? else { return Ok(None) };
         store.note_given_up(&listed.id);
-        Ok(Some(Work::GivenUp(Record::new(reported, record.read_at))))
+        store.decrypted(Record::new(reported, record.read_at)).map(Work::GivenUp).map(Some)
     }
 }
 

@@ -30,6 +30,9 @@ pub struct Stats {
     pub usage: Usage,
     /// The age of the oldest open claim.
     pub oldest_open_claim: Option<Duration>,
+    /// Keys that are in doubt now: their owner vanished, and nobody has finished or resolved them.
+    /// Like [`Usage::keys`], it includes expired ones that are not swept yet.
+    pub keys_in_doubt: u64,
     /// Whether a write is known to be on a disk before it is answered. Not so in
     /// [relaxed mode](crate::Durability::Relaxed), or on a server that does not say that it syncs.
     pub synced: bool,
@@ -79,6 +82,7 @@ impl Stats {
         Self {
             usage: Usage::new(backend.usage),
             oldest_open_claim: backend.oldest_open_claim,
+            keys_in_doubt: backend.usage.abandoned,
             synced: backend.synced,
             claimed: count(Counted::Claimed),
             recovered: count(Counted::Recovered),
@@ -122,7 +126,21 @@ pub(crate) enum Counted {
     Unprotected,
 }
 
-const COUNTERS: usize = Counted::Unprotected as usize + 1;
+impl Counted {
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Claimed,
+        Self::Recovered,
+        Self::Replayed,
+        Self::InProgress,
+        Self::InDoubt,
+        Self::Mismatched,
+        Self::ClaimError,
+        Self::ResultNotStored,
+        Self::Unprotected,
+    ];
+}
+
+const COUNTERS: usize = Counted::ALL.len();
 
 #[derive(Default)]
 pub(crate) struct Counters([AtomicU64; COUNTERS]);

@@ -15,11 +15,12 @@ use onceward_engine::fs::OsDirectory;
 use parking_lot::{Mutex, RwLock};
 
 use crate::claim::{KeepAlive, Waiters};
+use crate::encryption::Encryption;
 use crate::limits::Limits;
 use crate::policy::{Policy, Terms};
 use crate::shutdown::{CloseOp, OpenClaims};
 use crate::stats::{Counters, Stats};
-use crate::{Builder, Op, Tenant, admin, telemetry};
+use crate::{Builder, Op, Record, Tenant, admin, telemetry};
 
 /// A store of idempotency records. Clones share it.
 ///
@@ -41,6 +42,8 @@ pub(crate) struct Shared {
     pub(crate) backend: Arc<dyn Backend>,
     engine: Option<Arc<Engine>>,
     pub(crate) settings: Settings,
+    pub(crate) has_labels: bool,
+    pub(crate) encryption: Encryption,
     overrides: RwLock<HashMap<TenantName, Terms>>,
     /// Spares most stores the lock.
     ever_overridden: AtomicBool,
@@ -70,14 +73,17 @@ impl Store {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
         engine: Option<Arc<Engine>>,
-        settings: Settings,
+        builder: &Builder,
     ) -> Result<Self> {
+        telemetry::register_counters();
         let keep_alive = backend.liveness_lease().map(KeepAlive::start).transpose()?;
         Ok(Self(Arc::new(Shared {
             admin_socket: Mutex::default(),
             backend,
+            has_labels: builder.labels.unwrap_or(engine.is_some()),
             engine,
-            settings,
+            settings: builder.settings()?,
+            encryption: Encryption::new(builder.keyring.clone())?,
             overrides: RwLock::default(),
             ever_overridden: false.into(),
             tokens: TokenMint::new(random_u64()?),
@@ -208,6 +214,11 @@ impl Shared {
     pub(crate) fn mint_token_after(&self, record: &onceward_core::Record) -> Token {
         let token = self.mint_token();
         if record.version.token.may_be_format_1() { token.as_format_1() } else { token }
+    }
+
+    /// A record for a caller, who must be able to read all of it.
+    pub(crate) fn decrypted(&self, record: Record) -> Result<Record> {
+        Ok(Record { plain: Some(self.encryption.decrypt(record.inner.clone())?), ..record })
     }
 
     pub(crate) fn mint_token(&self) -> Token {

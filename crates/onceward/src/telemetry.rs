@@ -43,43 +43,43 @@ impl Shared {
 
     pub(crate) fn count(&self, event: Counted) {
         self.counters.add(event);
-        // A literal label lets the macro build and hash its key once.
         #[cfg(feature = "metrics")]
-        contain(|| {
-            match event {
-                Counted::Claimed => {
-                    metrics::counter!("onceward_claims_total", "outcome" => "claimed")
-                }
-                Counted::Recovered => {
-                    metrics::counter!("onceward_claims_total", "outcome" => "recovered")
-                }
-                Counted::Replayed => {
-                    metrics::counter!("onceward_claims_total", "outcome" => "replayed")
-                }
-                Counted::InProgress => {
-                    metrics::counter!("onceward_claims_total", "outcome" => "in_progress")
-                }
-                Counted::InDoubt => {
-                    metrics::counter!("onceward_claims_total", "outcome" => "in_doubt")
-                }
-                Counted::Mismatched => {
-                    metrics::counter!("onceward_claims_total", "outcome" => "mismatched")
-                }
-                Counted::ClaimError => {
-                    metrics::counter!("onceward_claims_total", "outcome" => "error")
-                }
-                Counted::ResultNotStored => metrics::counter!("onceward_results_not_stored_total"),
-                Counted::Unprotected => metrics::counter!("onceward_unprotected_total"),
-            }
-            .increment(1)
-        });
+        contain(|| counter(event).increment(1));
+    }
+}
+
+/// A literal label lets the macro build and hash its key once.
+#[cfg(feature = "metrics")]
+fn counter(event: Counted) -> metrics::Counter {
+    use metrics::counter;
+    match event {
+        Counted::Claimed => counter!("onceward_claims_total", "outcome" => "claimed"),
+        Counted::Recovered => counter!("onceward_claims_total", "outcome" => "recovered"),
+        Counted::Replayed => counter!("onceward_claims_total", "outcome" => "replayed"),
+        Counted::InProgress => counter!("onceward_claims_total", "outcome" => "in_progress"),
+        Counted::InDoubt => counter!("onceward_claims_total", "outcome" => "in_doubt"),
+        Counted::Mismatched => counter!("onceward_claims_total", "outcome" => "mismatched"),
+        Counted::ClaimError => counter!("onceward_claims_total", "outcome" => "error"),
+        Counted::ResultNotStored => counter!("onceward_results_not_stored_total"),
+        Counted::Unprotected => counter!("onceward_unprotected_total"),
+    }
+}
+
+/// Makes each counter exist at zero, so that an alert on its increase sees the first event.
+pub(crate) fn register_counters() {
+    #[cfg(feature = "metrics")]
+    for event in Counted::ALL {
+        contain(|| counter(event).increment(0));
     }
 }
 
 pub(crate) fn set_gauges(stats: &Stats) {
+    // The recorder may have been installed after the store was opened.
+    register_counters();
     #[cfg(feature = "metrics")]
     for (name, value) in [
         ("onceward_keys", stats.usage.keys as f64),
+        ("onceward_keys_in_doubt", stats.keys_in_doubt as f64),
         ("onceward_stored_bytes", stats.usage.bytes as f64),
         ("onceward_disk_bytes", stats.disk_bytes as f64),
         ("onceward_open_claims", stats.usage.open_claims as f64),

@@ -40,7 +40,7 @@ impl Tenant {
         let (store, id) = (self.store.clone(), self.id(key.as_ref()));
         Op::new(|caller| async move {
             let seen = store.0.backend.load(&id?, caller).await?;
-            Ok(seen.record.map(|record| Record::new(record, seen.now)))
+            seen.record.map(|record| store.0.decrypted(Record::new(record, seen.now))).transpose()
         })
     }
 

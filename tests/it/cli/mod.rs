@@ -1,6 +1,7 @@
 //! The operator's tool, as a process.
 
 mod everyday;
+mod on_call;
 mod transfer;
 mod whole;
 

@@ -81,3 +81,55 @@ fn each_bad_line_is_named_and_the_others_are_imported() {
         .collect();
     assert_eq!(shown, [format!(r#""a" "completed" {later}"#), format!(r#""b" "failed" {later}"#)]);
 }
+
+#[test]
+fn table_rows_travel_with_an_export_of_one_moment() {
+    let scene = Scene::new();
+    let (file, copy) = (scene.path("export.jsonl"), scene.path("copy"));
+    let service = scene.open(Store::builder().admin_socket(true));
+    // More than a page of them, and more than one transaction can write.
+    for number in 0..24u8 {
+        let tenant = service.tenant(format!("bank {}", number % 2)).unwrap();
+        let write = claimed(claim(&tenant, [number])).complete_with(|tx| {
+            (0..100u8).try_for_each(|row| tx.put("ledger", [number, row, 0xff], [row; 2000]))?;
+            Ok::<_, onceward::Error>("")
+        });
+        write.blocking().unwrap();
+    }
+    tool([&"export", &scene.store, &file, &"--tables"]).assert_failed(5, "export a backup");
+    drop(service);
+    let exported = tool([&"export", &scene.store, &file, &"--tables", &"--json"]).json();
+    assert_eq!(exported[0]["exported_rows"], 2400);
+    assert_eq!(tool([&"import", &copy, &file, &"--json"]).json()[0]["inserted_rows"], 2400);
+    assert_eq!(tool([&"import", &copy, &file, &"--json"]).json()[0]["rows_already_present"], 2400);
+    let [original, copy] = [&scene.store, &copy].map(|path| {
+        let store = Store::open(path).unwrap();
+        ["bank 0", "bank 1"].map(|name| {
+            store.tenant(name).unwrap().table("ledger").range(.., 9999).blocking().unwrap()
+        })
+    });
+    assert!(original == copy);
+    let of_one = tool([&"export", &scene.store, &"--tables", &"--tenant", &"bank 1"]).json();
+    assert_eq!(of_one.len(), 12 + 1200);
+}
+
+#[test]
+fn an_import_with_no_good_line_creates_no_store() {
+    let scene = Scene::new();
+    let (file, new) = (scene.path("lines"), scene.path("new"));
+    let good = tool([&"export", &scene.store]).json().remove(0);
+    let mut over_the_limit = good.clone();
+    over_the_limit["tenant"] = "t".repeat(5000).into();
+    for (text, code, cause) in [
+        ("tenant,key\n".into(), 7, "line 1: expected"),
+        (over_the_limit.to_string(), 7, "the limit is"),
+        (format!("\u{feff}\r\n [\r\n{good}\r\n]"), 1, "is a JSON array"),
+        (tool([&"export", &scene.path("typo")]).out, 7, "the export failed"),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        tool([&"import", &new, &file]).assert_failed(code, cause);
+        assert!(!new.exists(), "{cause}");
+    }
+    tool([&"import", &new, &"/dev/null", &"--json"]).json();
+    Store::builder().create(false).open(&new).unwrap();
+}

@@ -5,6 +5,7 @@
 mod batches;
 mod connecting;
 mod disruptive;
+mod encryption;
 mod fixtures;
 mod postgres;
 mod proxy;

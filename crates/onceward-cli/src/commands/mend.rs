@@ -1,65 +1,26 @@
-//! `resolve`, `purge` and `sweep`.
+//! `forget`, `purge` and `sweep`.
 
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
-
-use onceward::Store;
-use onceward::internal::{Request, Settlement};
-use onceward_core::Blob;
+use onceward::internal::Request;
 use serde_json::json;
 
-use super::look::find;
-use crate::args::{Location, Resolve};
-use crate::failure::{Exit, Failure, Result};
+use crate::args::{Key, Location};
+use crate::failure::{Exit, Result};
 use crate::line::Status;
 use crate::target::{Access, Target};
 use crate::terminal::Terminal;
 
-/// The most that any store takes.
-const RESULT_BYTES_MAX: u64 = 64 << 20;
-
-fn result(resolve: &Resolve) -> Result<Blob> {
-    let mut bytes = resolve.result.as_deref().unwrap_or_default().as_bytes().to_vec();
-    if let Some(path) = &resolve.result_file {
-        (File::open(path).and_then(|file| file.take(RESULT_BYTES_MAX + 1).read_to_end(&mut bytes)))
-            .map_err(|error| Failure::of_file("read", path, error))?;
+pub(super) fn forget(key: &Key, terminal: &Terminal) -> Result<()> {
+    let target = Target::reach(&key.location, Access::Write)?;
+    let found = target.find(&key.tenant, &key.bytes()?)?;
+    let (id, status) = (&found.0.id, Status::of(&found).name());
+    if found.0.result().is_none() {
+        let message = format!("{id:?} is {status}, and may have taken effect: use `resolve`");
+        return Err(Exit::Failed.because(message));
     }
-    if resolve.typed {
-        serde_json::from_slice::<serde::de::IgnoredAny>(&bytes)
-            .map_err(|error| Exit::Usage.because(format!("the result is not JSON: {error}")))?;
-    }
-    let Some(status) = resolve.http_status else { return Ok((*bytes).into()) };
-    let mut response = http::Response::new(bytes);
-    *response.status_mut() = status;
-    response.headers_mut().extend(resolve.header.iter().cloned());
-    Ok((*onceward_http::encode_response(&response)).into())
-}
-
-pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
-    let (settlement, outcome, effect) = if resolve.forget {
-        (Settlement::Forget, "forgotten", "A retry will run the work")
-    } else if resolve.complete {
-        (Settlement::Complete(result(&resolve)?), "completed", "Retries will replay the success")
-    } else {
-        (Settlement::Fail(result(&resolve)?), "failed", "Retries will replay the refusal")
-    };
-    let builder = resolve.ttl.into_iter().fold(Store::builder(), |builder, ttl| builder.ttl(ttl));
-    let target = Target::reach_with(&resolve.key.location, Access::Write, builder)?;
-    let found = find(&target, &resolve.key)?;
-    let state = match Status::of(&found) {
-        Status::InProgress => "in progress, and its owner may still do the work",
-        Status::Abandoned => "abandoned",
-        finished => {
-            let message =
-                format!("{:?} is {}, and a result is never replaced", found.0.id, finished.name());
-            return Err(Exit::Failed.because(message));
-        }
-    };
     terminal
-        .confirm(&format!("The {:?} is {state}. {effect}. Mark it as {outcome}?", found.0.id))?;
-    target.call(Request::Resolve(found.into(), settlement))?;
-    terminal.show(vec![("resolved", json!(outcome))])
+        .confirm(&format!("The {id:?} is {status}. A retry will run its work again. Forget it?"))?;
+    target.call(Request::Forget(found.into()))?;
+    terminal.show(vec![("forgotten", json!(true))])
 }
 
 pub(super) fn purge(location: &Location, tenant: String, terminal: &Terminal) -> Result<()> {

@@ -2,9 +2,12 @@
 
 mod bench;
 mod compact;
+mod export;
+mod import;
 mod look;
 mod mend;
-mod transfer;
+mod resolve;
+mod stats;
 mod whole;
 
 use clap::CommandFactory;
@@ -16,10 +19,11 @@ use crate::terminal::Terminal;
 
 pub(crate) fn run(command: Command, terminal: &Terminal) -> Result<()> {
     match command {
-        Command::Stats(location) => look::stats(&location, terminal),
+        Command::Stats { location, by_tenant } => stats::stats(&location, by_tenant, terminal),
         Command::Get { key, show_result } => look::get(&key, show_result, terminal),
         Command::List(list) => look::list(list, terminal),
-        Command::Resolve(resolve) => mend::resolve(resolve, terminal),
+        Command::Resolve(resolve) => resolve::resolve(*resolve, terminal),
+        Command::Forget(key) => mend::forget(&key, terminal),
         Command::Purge { location, tenant } => mend::purge(&location, tenant, terminal),
         Command::Sweep(location) => mend::sweep(&location, terminal),
         Command::Verify { dir } => whole::verify(directory(dir)?, terminal),
@@ -31,9 +35,9 @@ pub(crate) fn run(command: Command, terminal: &Terminal) -> Result<()> {
         }
         Command::Compact { dir } => compact::compact(&directory(dir)?, terminal),
         Command::Export { location, file, selection } => {
-            transfer::export(&location, file, selection, terminal)
+            export::export(&location, file, selection, terminal)
         }
-        Command::Import { location, file } => transfer::import(&location, file, terminal),
+        Command::Import(import) => import::import(import, terminal),
         Command::Bench { dir, seconds } => bench::bench(&directory(dir)?, seconds, terminal),
         Command::Completions { shell } => {
             let mut script = Vec::new();

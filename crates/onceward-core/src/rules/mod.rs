@@ -92,8 +92,10 @@ pub fn claim(request: &Request, owner: Token, abandoned: Option<&Record>) -> (Ex
         extras: request.extras.clone(),
     };
     if let Some(earlier) = abandoned.and_then(|earlier| earlier.extras.as_deref()) {
-        record =
-            record.with_extras(|new| new.request = new.request.take().or(earlier.request.clone()));
+        record = record.with_extras(|new| {
+            new.request = new.request.take().or(earlier.request.clone());
+            new.label = new.label.take().or(earlier.label.clone());
+        });
     }
     (abandoned.map_or(Expect::Vacant, |earlier| Expect::Version(earlier.version)), record)
 }
@@ -122,7 +124,9 @@ pub fn act(record: &Record, version: Version, action: Action) -> Write {
         (record.id.clone(), Some(record.created()), record.extras.clone());
     let next = Record { id, version, created_at, keep, state, extras, ..*record };
     Write::Put(match next.extras {
-        Some(_) if next.result().is_some() => {
+        Some(ref extras)
+            if next.result().is_some() && (extras.request.is_some() || extras.is_reported) =>
+        {
             next.with_extras(|extras| (extras.request, extras.is_reported) = (None, false))
         }
         _ => next,

@@ -21,13 +21,12 @@ use onceward_core::{
 use crate::base::config::{Config, Durability, Threads};
 use crate::base::fault::{broken, catch_panic, closed};
 use crate::base::workers::{self, Worker, Workers};
-use crate::catalog::Table;
 use crate::format::hash::KeyHash;
 use crate::fs::{Directory, Lock};
 use crate::keyspace::{Blocked, Pending, Thread};
 use crate::open::{self, OpenStore};
 use crate::operator::{self, Progress, Verified};
-use crate::tables::RowWrites;
+use crate::tables::{RowWrites, TableRow};
 
 /// About what a queued call takes in memory, beyond its result.
 const QUEUED_CALL_BYTES: u64 = 512;
@@ -96,11 +95,9 @@ impl Engine {
         self.shared.store.keyspace.journal.stop(cause);
     }
 
-    /// Whether the callers' tables hold any row.
-    pub fn has_rows(&self) -> Result<bool> {
-        let upkeep = &self.shared.store.upkeep;
-        upkeep.checkpoint_all()?;
-        Ok(upkeep.view()?.meta.digests[Table::Rows as usize] != 0)
+    /// The next rows of the callers' tables, of all tenants. It is empty after the last.
+    pub fn rows(&self, after: Option<&TableRow>) -> Result<Vec<TableRow>> {
+        operator::scan_rows(&self.shared.store, after)
     }
 
     /// Checks all that was acknowledged before the call, while claims go on.
@@ -303,15 +300,18 @@ impl Backend for Engine {
         ready(keyspace.journal.check().map(|()| keyspace.usage.lock().of_tenant(tenant.prefix())))
     }
 
+    fn usage_by_tenant(&self) -> Reply<Vec<(String, Usage)>> {
+        ready(Ok(self.shared.store.keyspace.usage.lock().by_tenant()))
+    }
+
     fn stats(&self) -> Reply<BackendStats> {
         let store @ OpenStore { keyspace, .. } = &self.shared.store;
         let now = keyspace.clock.now();
-        let oldest_claim = keyspace
-            .open_claims(|claim| claim.is_held(now))
-            .iter()
-            .filter_map(|claim| claim.claimed())
-            .min();
-        let usage = keyspace.usage.lock().total;
+        let (held, lapsed): (Vec<_>, Vec<_>) =
+            keyspace.open_claims(|_| true).into_iter().partition(|claim| claim.is_held(now));
+        let oldest_claim = held.iter().filter_map(|claim| claim.claimed()).min();
+        let mut usage = keyspace.usage.lock().total;
+        usage.abandoned += lapsed.len() as u64;
         let disk_bytes = store
             .data_bytes()
             .and_then(|data_bytes| Ok(data_bytes + keyspace.reserve.allocated()?));

@@ -30,6 +30,12 @@ impl Kind {
             None => Self::Removed,
         }
     }
+
+    /// What a finished or abandoned record of this size counts.
+    pub(crate) fn usage(self, bytes: u32) -> Usage {
+        let abandoned = (self == Self::Abandoned).into();
+        Usage { keys: 1, bytes: bytes.into(), open_claims: 0, abandoned }
+    }
 }
 
 /// Lists a run of frames that lie end to end and expire at about the same time.
@@ -58,7 +64,7 @@ pub(crate) struct DirectoryEntry {
 
 impl DirectoryEntry {
     pub(crate) fn usage(&self) -> Usage {
-        Usage { keys: 1, bytes: self.usage_bytes.into(), open_claims: 0 }
+        self.kind.usage(self.usage_bytes)
     }
 
     pub(crate) fn end(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! A journal entry: one atomic write.
 
-use onceward_core::{Blob, Record, RecordId, Result, Timestamp, Write, codec};
+use onceward_core::{Blob, Extras, Record, RecordId, Result, Timestamp, Write, codec};
 use serde::{Deserialize, Serialize};
 
 /// It holds a whole record, so replaying it needs no earlier state.
@@ -56,8 +56,9 @@ impl NewEntry<'_> {
     /// Above its encoded length.
     pub(crate) fn bytes_bound(&self) -> u64 {
         let id = self.write.map_or(0, |write| write.id().as_bytes().len());
-        let payload =
-            self.write.and_then(Write::record).map_or(0, |record| record.usage().bytes as usize);
+        let payload = self.write.and_then(Write::record).map_or(0, |record| {
+            record.usage().bytes as usize + record.extras.as_ref().map_or(0, |_| Extras::BYTES_MAX)
+        });
         let rows: usize = self.rows.iter().map(RowWrite::bytes_bound).sum();
         (Self::FIXED_BYTES_MAX + id + payload + rows) as u64
     }

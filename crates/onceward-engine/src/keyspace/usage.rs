@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use onceward_core::{Quota, RecordId, Result, Usage};
+use onceward_core::{Quota, RecordId, Result, TenantName, Usage};
 
 #[derive(Default)]
 pub(crate) struct UsageTable {
@@ -14,6 +14,13 @@ pub(crate) struct UsageTable {
 impl UsageTable {
     pub(crate) fn of_tenant(&self, tenant: &[u8]) -> Usage {
         self.tenants.get(tenant).copied().unwrap_or_default()
+    }
+
+    pub(crate) fn by_tenant(&self) -> Vec<(String, Usage)> {
+        self.tenants
+            .iter()
+            .map(|(prefix, &usage)| (TenantName::name_in(prefix).into(), usage))
+            .collect()
     }
 
     /// Refuses a claim at the tenant's quota or the store's cap. `replaced` is the record that

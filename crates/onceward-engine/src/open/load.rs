@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use onceward_core::{Blob, Record, RecordId, Result, Write, codec};
+use onceward_core::{Blob, Record, RecordId, Result, RowValue, Write, codec};
 
 use crate::archive::{Appender, Archive, NewRecord};
 use crate::base::config::Config;
@@ -19,6 +19,8 @@ const ITEM_OVERHEAD_BYTES: u64 = 256;
 pub(crate) struct Loader {
     pub(crate) catalog: Catalog,
     pub(crate) meta: Meta,
+    /// Format 1 stored each row's value as it was, also one that would now pass for ciphertext.
+    pub(crate) has_format_1_rows: bool,
     archive: Archive,
     appender: Appender,
     /// Writes that are newer than anything that is added for the same key or row.
@@ -44,6 +46,7 @@ impl Loader {
                 config,
             )?,
             meta,
+            has_format_1_rows: false,
             archive: Archive::new(directory.share(), Default::default()),
             appender: Appender::new(meta.next_file, config.file_bytes_max),
             newer_records: BTreeMap::new(),
@@ -76,7 +79,8 @@ impl Loader {
         if self.newer_rows.contains_key(key) {
             return Ok(());
         }
-        self.rows.push((key.into(), value.into()));
+        let stored = if self.has_format_1_rows { &RowValue::plain(value).encode() } else { value };
+        self.rows.push((key.into(), stored.into()));
         self.grow_batch((key.len() + value.len()) as u64)
     }
 

@@ -52,6 +52,7 @@ pub(super) fn migrate(
             new_meta(config, old_meta.hash_seed, old_meta.time.max(config.clock.wall()))?;
         meta.ring.capacity = old_meta.ring.capacity;
         let mut loader = Loader::new(directory, NEW_CATALOG, header.store, meta, config)?;
+        loader.has_format_1_rows = true;
         entries.into_iter().for_each(|entry| loader.add_newer(entry));
         copy(&old, &snapshot, &old_meta, &mut loader)?;
         let meta = loader.finish(Some(header.sequence + 1))?;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub(crate) use backup::backup;
 pub use compact::{Compacted, compact};
 pub use salvage::{Salvaged, salvage};
-pub(crate) use scan::scan;
+pub(crate) use scan::{scan, scan_rows};
 pub use verify::Verified;
 pub(crate) use verify::verify;
 

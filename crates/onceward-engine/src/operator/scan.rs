@@ -8,6 +8,7 @@ use super::verify::read_records;
 use crate::catalog::Table;
 use crate::format::directory::{DirectoryEntry, DirectoryRow, Kind};
 use crate::open::OpenStore;
+use crate::tables::TableRow;
 
 const TABLES: [Table; 2] = [Table::Claims, Table::Directory];
 /// Bounds the time of a page that selects little.
@@ -63,4 +64,17 @@ pub(crate) fn scan(store: &OpenStore, scan: &Scan) -> Result<Page> {
         }
     }
     Ok(page)
+}
+
+pub(crate) fn scan_rows(store: &OpenStore, after: Option<&TableRow>) -> Result<Vec<TableRow>> {
+    store.upkeep.checkpoint_all()?;
+    let start = after.map_or(Bound::Unbounded, |row| Bound::Excluded(row.stored_key.as_slice()));
+    let (mut rows, mut bytes) = (Vec::new(), 0);
+    store.catalog.snapshot()?.range(Table::Rows, (start, Bound::Unbounded), |key, value| {
+        rows.push(TableRow { stored_key: key.into(), value: value.into() });
+        bytes += value.len() as u64;
+        let has_room = rows.len() < Scan::PAGE_RECORDS && bytes < Scan::PAGE_BYTES;
+        Ok(if has_room { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+    })?;
+    Ok(rows)
 }

@@ -4,6 +4,24 @@ use std::ops::Bound;
 
 use onceward_core::{Error, ErrorKind, KeyBounds, Result, TenantName, Usage};
 
+/// A row as the catalog holds it.
+pub struct TableRow {
+    pub(crate) stored_key: Vec<u8>,
+    /// The value, as it is stored.
+    pub value: Vec<u8>,
+}
+
+impl TableRow {
+    /// The tenant, the table and the caller's key.
+    pub fn place(&self) -> (&str, &str, &[u8]) {
+        let prefix = tenant_prefix(&self.stored_key);
+        let rest = self.stored_key[prefix.len()..].split_first();
+        let parts = rest.and_then(|(&length, rest)| rest.split_at_checked(length.into()));
+        let (table, key) = parts.unwrap_or_default();
+        (TenantName::name_in(prefix), str::from_utf8(table).unwrap_or_default(), key)
+    }
+}
+
 pub(super) fn table_prefix(tenant: &TenantName, table: &str) -> Result<Vec<u8>> {
     match u8::try_from(table.len()) {
         Ok(0) => Err(Error::new(ErrorKind::InvalidInput, "the table name is empty")),

@@ -7,6 +7,7 @@ mod transaction;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+pub use key::TableRow;
 pub(crate) use key::{tenant_prefix, usage};
 use onceward_core::{Blob, Result, Ticket};
 pub(crate) use transaction::{OpenTransaction, RowWrites};

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use onceward_core::{RecordId, Result, Timestamp, Usage, codec};
+use onceward_core::{RecordId, Result, Timestamp, codec};
 
 use super::Schedule;
 use crate::archive::{Appended, NewRecord, Place};
@@ -148,7 +148,7 @@ impl<'a> Changes<'a> {
                 None,
             );
             if was_newest && change.kind != Kind::Removed {
-                let usage = Usage { keys: 1, bytes: change.usage_bytes.into(), open_claims: 0 };
+                let usage = change.kind.usage(change.usage_bytes);
                 keyspace.uncount(RecordId::tenant_prefix_in(self.id(change)?), usage);
                 freed += 1;
             }

@@ -53,6 +53,7 @@ macro_rules! conformance_tests {
             recovery::only_a_finished_key_is_forgotten,
             records::tenants_and_odd_keys_stay_apart,
             records::a_tenant_stops_at_its_quota,
+            records::keys_in_doubt_are_counted_until_they_are_settled,
             records::unfinished_work_is_listed_and_resolved,
             records::the_owner_of_a_forgotten_key_has_lost_it,
             records::export_and_import_keep_everything,

@@ -11,8 +11,8 @@ use onceward::{
 };
 
 use super::claims::{assert_completed, claim, one_of_each};
-use super::{LONG, Open};
-use crate::{claimed, recovered};
+use super::{LONG, Open, SHORT, outlast_short};
+use crate::{claimed, fingerprint, recovered};
 
 /// All pages of a listing, by tenant and key.
 pub fn all_pages(page: impl Fn(Option<Cursor>) -> Op<Page>) -> BTreeMap<(String, Vec<u8>), Record> {
@@ -95,6 +95,29 @@ pub fn a_tenant_stops_at_its_quota(open: Open<'_>) {
     assert_eq!(small.usage().blocking().unwrap().keys, 5);
 }
 
+pub fn keys_in_doubt_are_counted_until_they_are_settled(open: Open<'_>) {
+    let store = open(Store::builder());
+    let tenant = store.tenant("shop").unwrap();
+    let claim = |key| tenant.claim(key, fingerprint());
+    let in_doubt = || {
+        let listed = all_pages(|after| store.unfinished(LONG, after)).len() as u64;
+        assert_eq!(store.stats().blocking().unwrap().keys_in_doubt, listed);
+        listed
+    };
+    let _held = claimed(claim("held").blocking());
+    let _lapsed = claimed(claim("lapsed").lease(SHORT).blocking());
+    claimed(claim("done").blocking()).complete("").blocking().unwrap();
+    ["retried", "resolved"].into_iter().for_each(|key| drop(claim(key).blocking()));
+    outlast_short();
+    // A read waits for the write that a dropped claim makes.
+    let resolved = tenant.get("resolved").blocking().unwrap().unwrap();
+    tenant.get("retried").blocking().unwrap();
+    assert_eq!(in_doubt(), 3);
+    recovered(claim("retried").blocking()).complete("").blocking().unwrap();
+    store.resolve(&resolved, Resolution::Forget).blocking().unwrap();
+    assert_eq!(in_doubt(), 1);
+}
+
 pub fn unfinished_work_is_listed_and_resolved(open: Open<'_>) {
     let store = open(Store::builder());
     let tenant = store.tenant("shop").unwrap();
@@ -139,7 +162,7 @@ pub fn the_owner_of_a_forgotten_key_has_lost_it(open: Open<'_>) {
 
 pub fn export_and_import_keep_everything(open: Open<'_>) {
     let (source, store, back) =
-        (Store::in_memory().unwrap(), open(Store::builder()), Store::in_memory().unwrap());
+        (Store::in_memory().unwrap(), open(Store::builder()), open(Store::builder()));
     let tenant = source.tenant("shop").unwrap();
     drop(one_of_each(&tenant));
     for key in 0..2500u16 {

@@ -113,7 +113,7 @@ pub fn reconcilers_share_the_keys_and_finish_them(open: Open<'_>) {
         }
     });
     for key in (0..20).map(|key: u8| key.to_string()) {
-        assert_completed(&tenant, &key, &format!("pay {key}"));
+        assert_completed(&tenant, &key, format!("pay {key}"));
         assert_eq!(tenant.get(&key).blocking().unwrap().unwrap().request(), None);
     }
     let mut idle = reconciler();

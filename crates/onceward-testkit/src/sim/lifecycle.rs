@@ -161,6 +161,8 @@ impl Sim {
         assert!(
             matches!(crate::poll_once(&mut verify), std::task::Poll::Ready(Ok(found)) if found.records == 0)
         );
+        let stats = self.store().stats().blocking().expect("no faults are left");
+        assert_eq!(stats.keys_in_doubt, 0);
         assert!(
             !self.disk.names().iter().any(|name| name.starts_with("results-")),
             "a file outlived its records"

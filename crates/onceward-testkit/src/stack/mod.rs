@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use onceward::{Status, Store, Work, internal};
+use onceward::{Keyring, Status, Store, Work, internal};
 use onceward_engine::{Step, Threads};
 use parking_lot::Mutex;
 use service::{Ending, Script, Service};
@@ -36,7 +36,13 @@ pub fn run_seed(seed: u64) -> Counts {
     let (resumes, has_steps) = (dice.one_in(3), dice.one_in(3));
     let (is_http, witness) = (dice.one_in(2), Arc::new(Mutex::new(Witness::new(resumes))));
     for life in 0..3 {
-        let store = internal::open_in(&Store::builder(), &disk, |config| {
+        // Half of the services turn encryption on at their first restart, and rotate at the second.
+        let builder = match life * (seed % 2) {
+            0 => Store::builder(),
+            1 => Store::builder().encryption(Keyring::new([1; 32])),
+            _ => Store::builder().encryption(Keyring::new([2; 32]).retired([1; 32])),
+        };
+        let store = internal::open_in(&builder, &disk, |config| {
             small_config(config);
             (config.threads, config.reserve_bytes) = (Threads::Manual, 0);
             config.seed = Some(life);

@@ -6,7 +6,7 @@ mod socket;
 #[cfg(unix)]
 mod wire;
 
-pub use request::{Request, Response, Settlement, Snapshot, execute};
+pub use request::{Request, Response, Settlement, Snapshot, TenantUsage, execute};
 #[cfg(unix)]
 pub use socket::Client;
 #[cfg(unix)]

@@ -32,7 +32,7 @@ pub(super) struct Failure {
 }
 
 /// `ErrorKind` is public, and so does not derive an encoding that would have to be kept.
-const KINDS: [ErrorKind; 17] = {
+const KINDS: [ErrorKind; 18] = {
     use ErrorKind::*;
     [
         Io,
@@ -52,6 +52,7 @@ const KINDS: [ErrorKind; 17] = {
         Unsupported,
         Reentrant,
         Encoding,
+        Encryption,
     ]
 };
 

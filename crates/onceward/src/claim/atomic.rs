@@ -132,7 +132,7 @@ where
                     || *if_abandoned == IfAbandoned::Report
                     || call.closure.is_none()
                 {
-                    return Ok(call.answer(Answer::of(verdict, record, now)));
+                    return Ok(call.answer(Answer::of(verdict, record, now, &store.0))?);
                 }
             }
             if call.closure.is_none() {
@@ -140,6 +140,7 @@ where
                     format!("{:?} was claimed and released while the closure ran", request.id);
                 return Err(Error::new(ErrorKind::Conflict, message).into());
             }
+            let record = record.map(|stored| store.0.encryption.decrypt(stored)).transpose()?;
             let Tried { call: back, result, reply } = at_the_tables(call, record).await?;
             call = back;
             // Also after an error of the closure's, which may tell of rows that are not durable yet.
@@ -185,7 +186,7 @@ impl<F> Call<F> {
             let Some(closure) = self.closure.take_if(|_| is_as_seen) else {
                 return Ending::Discard;
             };
-            let (ran, action) = run_closure(transaction, closure, store, *ttl);
+            let (ran, action) = run_closure(transaction, &tenant, closure, store, *ttl);
             result = Some(ran);
             let Some(action) = action else { return Ending::Discard };
             let (expect, claimed) = rules::claim(request, store.0.mint_token(), seen.as_deref());
@@ -193,22 +194,22 @@ impl<F> Call<F> {
             if let Write::Put(record) = &mut write {
                 record.created_at = claimed.created_at;
             }
+            let write = store.0.encryption.encrypt(write);
             Ending::CommitWith(Box::new(Swap { expect, write, quota: *quota }))
         });
         Ok(Tried { call: self, result, reply })
     }
 
-    fn answer<R>(&self, answer: Answer) -> Atomic<R> {
-        let answer = Ok(answer);
+    fn answer<R>(&self, answer: Result<Answer>) -> Result<Atomic<R>> {
         self.contest.count(&answer);
-        match answer {
-            Ok(Answer::InDoubt(record)) => Atomic::InDoubt(record),
-            Ok(Answer::Outcome(Outcome::Completed(stored))) => Atomic::Completed(stored),
-            Ok(Answer::Outcome(Outcome::Failed(stored))) => Atomic::Failed(stored),
-            Ok(Answer::Outcome(Outcome::InProgress(busy))) => Atomic::InProgress(busy),
-            Ok(Answer::Outcome(Outcome::Mismatch(mismatch))) => Atomic::Mismatch(mismatch),
-            _ => unreachable!("a verdict makes no owner"),
-        }
+        Ok(match answer? {
+            Answer::InDoubt(record) => Atomic::InDoubt(record),
+            Answer::Outcome(Outcome::Completed(stored)) => Atomic::Completed(stored),
+            Answer::Outcome(Outcome::Failed(stored)) => Atomic::Failed(stored),
+            Answer::Outcome(Outcome::InProgress(busy)) => Atomic::InProgress(busy),
+            Answer::Outcome(Outcome::Mismatch(mismatch)) => Atomic::Mismatch(mismatch),
+            Answer::Outcome(_) => unreachable!("a verdict makes no owner"),
+        })
     }
 }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use onceward_core::rules::{self, Action, Request, Verdict};
 use onceward_core::{
-    Caller, Error, Expect, Fingerprint, Quota, Record, Result, Seen, Span, Swap, Swapped,
-    Timestamp, Token, Write,
+    Caller, Error, Expect, Fingerprint, Quota, Record, Result, ResultForm, Seen, Span, Swap,
+    Swapped, Timestamp, Token, Write,
 };
 
 use super::ownership::{Lease, Ownership};
@@ -20,6 +20,7 @@ pub(super) struct Contest {
     pub(super) request: Request,
     pub(super) ttl: Span,
     pub(super) lease: Option<Span>,
+    pub(super) form: Option<ResultForm>,
     pub(super) quota: Quota,
     pub(super) wait: Duration,
     pub(super) caller: Caller,
@@ -96,7 +97,7 @@ impl Contest {
                 abandoned = Some(record);
                 continue;
             }
-            return Ok(Answer::of(verdict, record, now));
+            return Answer::of(verdict, record, now, &self.store.0);
         }
     }
 
@@ -119,17 +120,18 @@ impl Contest {
     /// The caller must send the swap at once.
     pub(super) fn bid(&mut self, abandoned: Option<Arc<Record>>) -> Result<Swap> {
         let store = &self.store.0;
+        let abandoned = abandoned.map(|stored| store.encryption.decrypt(stored)).transpose()?;
         store.open_claims.enter()?;
         let lease = Lease::starting_now(self.lease, store);
         self.request.lease = lease.to_store(store);
         let token = match (&abandoned, self.if_abandoned) {
             (Some(abandoned), IfAbandoned::Reconcile) => store.mint_token_after(abandoned),
-            _ => store.mint_token(),
+            _ => store.mint_token().with_result_form(self.form),
         };
         let bid = Bid { token, lease, abandoned };
         let (expect, record) = self.claim_of(&bid);
         self.bid = Some(bid);
-        Ok(Swap { expect, write: Write::Put(record), quota: self.quota })
+        Ok(Swap { expect, write: store.encryption.encrypt(Write::Put(record)), quota: self.quota })
     }
 
     fn claim_of(&self, bid: &Bid) -> (Expect, Record) {

@@ -5,7 +5,8 @@ use std::time::Instant;
 
 use onceward_core::rules::{self, Action};
 use onceward_core::{
-    Blob, Caller, Error, ErrorKind, Expect, Record, Result, Span, Swap, Swapped, Timestamp, Version,
+    Blob, Caller, Error, ErrorKind, Expect, Record, Result, Span, Swap, Swapped, Timestamp,
+    Version, Write,
 };
 use parking_lot::Mutex;
 
@@ -40,7 +41,7 @@ impl Lease {
 
 pub(crate) struct Ownership {
     pub(crate) store: Store,
-    /// The record as it was claimed.
+    /// The record as it was claimed, before any encryption.
     pub(crate) claimed: Record,
     pub(crate) ttl: Span,
     pub(crate) abandoned_at: Option<Timestamp>,
@@ -84,11 +85,18 @@ impl Ownership {
         Self { store, claimed, ttl, abandoned_at, state }
     }
 
-    fn next_swap(&self, state: &mut State, action: Action) -> Swap {
+    fn next_write(&self, state: &mut State, action: Action) -> Write {
         state.version = state.version.next();
-        let write =
-            rules::act(state.continued.as_deref().unwrap_or(&self.claimed), state.version, action);
-        Swap::new(Expect::Held(state.version), write)
+        rules::act(state.continued.as_deref().unwrap_or(&self.claimed), state.version, action)
+    }
+
+    fn swap_of(&self, state: &State, write: Write) -> Swap {
+        Swap::new(Expect::Held(state.version), self.store.0.encryption.encrypt(write))
+    }
+
+    fn next_swap(&self, state: &mut State, action: Action) -> Swap {
+        let write = self.next_write(state, action);
+        self.swap_of(state, write)
     }
 
     /// The swap that ends the claim.
@@ -138,10 +146,10 @@ impl Ownership {
         if state.phase != Phase::Open {
             return Err(self.lost());
         }
-        let swap =
-            self.next_swap(state, Action::Continue(state.lease.to_store(&self.store.0), progress));
-        state.continued = swap.write.record().cloned().map(Box::new);
-        Ok(swap)
+        let write =
+            self.next_write(state, Action::Continue(state.lease.to_store(&self.store.0), progress));
+        state.continued = write.record().cloned().map(Box::new);
+        Ok(self.swap_of(state, write))
     }
 
     /// Shows `read` the newest recovery point, and the count of steps that were called.

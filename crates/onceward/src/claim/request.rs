@@ -3,12 +3,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::rules::{Request, Verdict};
-use onceward_core::{Caller, Extras, Fingerprint, Record, RecordId, Result, Span, Timestamp};
+use onceward_core::{
+    Caller, Extras, Fingerprint, Record, RecordId, Result, ResultForm, Span, Timestamp,
+};
 
 use super::contest::{Contest, IfAbandoned};
 use super::{Busy, Mismatch, Outcome, Stored};
 use crate::op::block_on;
 use crate::policy::Terms;
+use crate::store::Shared;
 use crate::tables::refuse_reentry;
 use crate::{Store, Tenant};
 
@@ -27,6 +30,7 @@ pub struct ClaimOp {
     pub(super) terms: Terms,
     pub(super) options: Options,
     pub(super) extras: Option<Arc<Extras>>,
+    pub(super) form: Option<ResultForm>,
 }
 
 /// What a batch's claims have in common.
@@ -48,16 +52,23 @@ pub enum Answer {
 
 impl Answer {
     /// For a caller that does not become the owner.
-    pub(super) fn of(verdict: Verdict, record: Arc<Record>, now: Timestamp) -> Self {
-        Self::Outcome(match verdict {
-            Verdict::Abandoned => return Self::InDoubt(crate::Record::new(record, now)),
+    pub(super) fn of(
+        verdict: Verdict,
+        record: Arc<Record>,
+        now: Timestamp,
+        store: &Shared,
+    ) -> Result<Self> {
+        Ok(Self::Outcome(match verdict {
+            Verdict::Abandoned => {
+                return store.decrypted(crate::Record::new(record, now)).map(Self::InDoubt);
+            }
             Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
             Verdict::Mismatch => {
                 Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
             }
-            Verdict::Completed => Outcome::Completed(Stored(record)),
-            Verdict::Failed => Outcome::Failed(Stored(record)),
-        })
+            Verdict::Completed => Outcome::Completed(Stored(store.encryption.decrypt(record)?)),
+            Verdict::Failed => Outcome::Failed(Stored(store.encryption.decrypt(record)?)),
+        }))
     }
 
     /// For a claim that takes over.
@@ -79,7 +90,26 @@ impl ClaimOp {
             terms,
             options: Options::default(),
             extras: None,
+            form: Some(ResultForm::Raw),
         }
+    }
+
+    /// For `run` and the layer. `label` is used if the store has labels, and the claim has none.
+    pub(crate) fn made_by(self, form: ResultForm, label: impl FnOnce() -> String) -> Self {
+        let has_own = self.extras.as_ref().is_some_and(|extras| extras.label.is_some());
+        let claim = Self { form: Some(form), ..self };
+        if claim.store.0.has_labels && !has_own { claim.label(label()) } else { claim }
+    }
+
+    /// Says what the work is, for whoever [looks at](crate::Record::label) the key later. A label
+    /// is cut to 200 bytes, and is never encrypted. It is stored whatever
+    /// [`Builder::labels`](crate::Builder::labels) says.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        let label = label.into();
+        if !label.is_empty() {
+            Arc::make_mut(self.extras.get_or_insert_default()).set_label(label);
+        }
+        self
     }
 
     /// How long the result is kept after its completion, in place of the tenant's TTL.
@@ -163,6 +193,7 @@ impl ClaimOp {
             request,
             ttl,
             lease,
+            form: self.form,
             quota: self.terms.quota,
             wait: self.options.wait,
             caller,
@@ -194,6 +225,7 @@ pub(crate) async fn reconcile(
         terms,
         options,
         extras: None,
+        form: None,
     };
     let mut contest = claim.contest(caller, true)?;
     contest.if_abandoned = IfAbandoned::Reconcile;

@@ -1,5 +1,6 @@
-use onceward_core::{Error, ErrorKind, Expect, Seen, Swap, Swapped, Write};
+use onceward_core::{Caller, Error, ErrorKind, Expect, Record, Result, Seen, Swap, Swapped, Write};
 
+use crate::store::Shared;
 use crate::{Op, Tenant};
 
 impl Tenant {
@@ -24,23 +25,26 @@ impl Tenant {
     pub fn forget(&self, key: impl AsRef<[u8]>) -> Op<bool> {
         let (store, id) = (self.store.clone(), self.id(key.as_ref()));
         Op::new(|caller| async move {
-            let (store, id) = (&store.0, id?);
-            let Some(record) = store.backend.load(&id, caller).await?.record else {
-                return Ok(false);
-            };
-            let conflict =
-                |why| Err(Error::new(ErrorKind::Conflict, format!("{:?} {why}", record.id)));
-            if record.result().is_none() {
-                return conflict("is not finished, so it may yet take effect: resolve it instead");
-            }
-            match store
-                .swap(Swap::new(Expect::Version(record.version), Write::Remove(id)), caller)
-                .await?
-            {
-                Swapped::Applied(_) => Ok(true),
-                Swapped::Refused(Seen { record: None, .. }) => Ok(false),
-                Swapped::Refused(_) => conflict("has changed since it was read"),
+            match store.0.backend.load(&id?, caller).await?.record {
+                Some(record) => store.0.forget(&record, caller).await,
+                None => Ok(false),
             }
         })
+    }
+}
+
+impl Shared {
+    /// Removes a finished record, if it is still as it was read.
+    pub(crate) async fn forget(&self, record: &Record, caller: Caller) -> Result<bool> {
+        let conflict = |why| Err(Error::new(ErrorKind::Conflict, format!("{:?} {why}", record.id)));
+        if record.result().is_none() {
+            return conflict("is not finished, so it may yet take effect: resolve it instead");
+        }
+        let removal = Swap::new(Expect::Version(record.version), Write::Remove(record.id.clone()));
+        match self.swap(removal, caller).await? {
+            Swapped::Applied(_) => Ok(true),
+            Swapped::Refused(Seen { record: None, .. }) => Ok(false),
+            Swapped::Refused(_) => conflict("has changed since it was read"),
+        }
     }
 }

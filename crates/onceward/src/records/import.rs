@@ -7,7 +7,7 @@ use onceward_core::{
 
 use super::Record;
 use crate::store::Shared;
-use crate::{Op, Store};
+use crate::{Op, Store, encryption};
 
 /// How many inserts are in flight at once.
 const WINDOW: usize = 1024;
@@ -73,6 +73,9 @@ impl Store {
     /// Inserts each record whose key is absent, with its state and its expiry. It overwrites
     /// nothing, so it can be run again. A claim that was open arrives as abandoned.
     ///
+    /// A store that encrypts stores every record that it or its source can read under its current key. Any other
+    /// encrypted record is stored as it is.
+    ///
     /// ```
     /// # use onceward::{Fingerprint, Store};
     /// # let (old, new) = (Store::in_memory()?, Store::in_memory()?);
@@ -100,7 +103,10 @@ impl Store {
             for window in records?.chunks(WINDOW) {
                 let insert = |record: &onceward_core::Record| {
                     store.0.swap(
-                        Swap::new(Expect::Vacant, Write::Restore(record.clone())),
+                        Swap::new(
+                            Expect::Vacant,
+                            store.0.encryption.encrypt(Write::Restore(record.clone())),
+                        ),
                         Caller::Async,
                     )
                 };
@@ -121,10 +127,17 @@ impl Store {
 }
 
 impl Shared {
-    fn restorable(&self, Record { inner, read_at }: Record) -> Result<onceward_core::Record> {
+    fn restorable(
+        &self,
+        Record { inner, plain, read_at }: Record,
+    ) -> Result<onceward_core::Record> {
+        // What its source has decrypted must not reach a store that would keep it in clear text.
+        let inner = plain.filter(|_| self.encryption.is_on()).unwrap_or(inner);
+        let inner = self.encryption.decrypt(inner.clone()).unwrap_or(inner);
         let record =
             rules::lapse(&inner, read_at).unwrap_or_else(|| std::sync::Arc::unwrap_or_clone(inner));
-        let limits = self.settings.limits;
+        let mut limits = self.settings.limits;
+        limits.result += record.encrypted_with().map_or(0, |_| encryption::OVERHEAD_BYTES);
         let checked = || {
             limits.check_tenant(record.id.tenant())?;
             limits.check_key(record.id.key())?;

@@ -24,16 +24,41 @@ pub struct Page {
 
 impl Store {
     /// A page of all live records, to [`import`](Self::import) elsewhere. Start with `None`.
+    ///
+    /// It needs no encryption key, and an encrypted record arrives encrypted.
     pub fn export(&self, after: Option<Cursor>) -> Op<Page> {
-        self.page(None, None, after)
+        self.readable_page(None, None, after)
     }
 
     /// A page of abandoned claims, and of open ones that are at least `open_for` old: work whose
     /// client may never come back. Start with `None`, and see [`resolve`](Self::resolve).
     pub fn unfinished(&self, open_for: Duration, after: Option<Cursor>) -> Op<Page> {
-        self.page(None, Some(open_for), after)
+        self.readable_page(None, Some(open_for), after)
     }
 
+    /// Unfinished work whose progress is hidden could pass for work that never began, so there a
+    /// record that does not decrypt is an error.
+    fn readable_page(
+        &self,
+        tenant: Option<TenantName>,
+        unfinished: Option<Duration>,
+        after: Option<Cursor>,
+    ) -> Op<Page> {
+        let (store, page) = (self.clone(), self.page(tenant, unfinished, after));
+        Op::new(move |caller| async move {
+            let mut page = page.start(caller).await?;
+            for record in page.records.iter_mut().filter(|record| !record.is_readable()) {
+                match store.0.decrypted(record.clone()) {
+                    Ok(decrypted) => *record = decrypted,
+                    Err(error) if unfinished.is_some() => return Err(error),
+                    Err(_) => {}
+                }
+            }
+            Ok(page)
+        })
+    }
+
+    /// A page of records as they are stored.
     pub(crate) fn page(
         &self,
         tenant: Option<TenantName>,
@@ -61,11 +86,11 @@ impl Store {
 impl Tenant {
     /// [`Store::export`] for this tenant alone.
     pub fn export(&self, after: Option<Cursor>) -> Op<Page> {
-        self.store.page(Some(self.name.clone()), None, after)
+        self.store.readable_page(Some(self.name.clone()), None, after)
     }
 
     /// [`Store::unfinished`] for this tenant alone.
     pub fn unfinished(&self, open_for: Duration, after: Option<Cursor>) -> Op<Page> {
-        self.store.page(Some(self.name.clone()), Some(open_for), after)
+        self.store.readable_page(Some(self.name.clone()), Some(open_for), after)
     }
 }

@@ -44,7 +44,8 @@ impl Tenant {
         Op::new(|caller| async move {
             let (mut purged, mut after, mut pace) = (Purged::default(), None, Pace(None));
             loop {
-                let page = tenant.export(after).start(caller).await?;
+                let page =
+                    tenant.store.page(Some(tenant.name.clone()), None, after).start(caller).await?;
                 let mut idle = page.records;
                 idle.retain(|record| record.status() != Status::InProgress);
                 for step in idle.chunks(STEP_RECORDS) {
@@ -67,7 +68,8 @@ impl Tenant {
             // A listing can miss a record that changes meanwhile, so what is left is counted afresh.
             let mut left = Some(None);
             while let Some(after) = left {
-                let page = tenant.export(after).start(caller).await?;
+                let page =
+                    tenant.store.page(Some(tenant.name.clone()), None, after).start(caller).await?;
                 purged.skipped += page.records.len() as u64;
                 left = page.next.map(Some);
             }

@@ -7,9 +7,15 @@ use onceward_core::{Fingerprint, State, Timestamp};
 use crate::progress::Progress;
 
 /// A key's record as it was when read. `Debug` shows neither its result nor its progress.
+///
+/// [`Store::export`](crate::Store::export) also lists records that it cannot decrypt. Those show
+/// no result, progress, request or steps: see [`is_readable`](Self::is_readable).
 #[derive(Clone)]
 pub struct Record {
+    /// As it is stored.
     pub(crate) inner: Arc<onceward_core::Record>,
+    /// The same without encryption, if that is known.
+    pub(crate) plain: Option<Arc<onceward_core::Record>>,
     pub(crate) read_at: Timestamp,
 }
 
@@ -52,7 +58,20 @@ impl fmt::Debug for StepRecord {
 
 impl Record {
     pub(crate) fn new(inner: impl Into<Arc<onceward_core::Record>>, read_at: Timestamp) -> Self {
-        Self { inner: inner.into(), read_at }
+        let inner = inner.into();
+        Self { plain: inner.encrypted_with().is_none().then(|| inner.clone()), inner, read_at }
+    }
+
+    /// Whether its result, progress, request and steps can be seen. Only an exported record can
+    /// lack that, when the store has no key that decrypts it. It can be imported all the same.
+    pub fn is_readable(&self) -> bool {
+        self.plain.is_some()
+    }
+
+    /// What the work is: the claim's own [label](crate::ClaimOp::label), or the one that the HTTP
+    /// layer or `run` [gave it](crate::Builder::labels).
+    pub fn label(&self) -> Option<&str> {
+        self.inner.label()
     }
 
     /// The tenant's name.
@@ -87,17 +106,18 @@ impl Record {
 
     /// The last recovery point of unfinished work.
     pub fn progress(&self) -> Option<&[u8]> {
-        crate::progress::own_part(self.inner.progress()?)
+        crate::progress::own_part(self.plain.as_ref()?.progress()?)
     }
 
     /// The request that was [stored](crate::ClaimOp::store_request) with unfinished work.
     pub fn request(&self) -> Option<&[u8]> {
-        self.inner.request()
+        self.plain.as_ref()?.request()
     }
 
     /// The [steps](crate::Attempt::step) that unfinished work has begun, in their order.
     pub fn steps(&self) -> Vec<StepRecord> {
-        let steps = self.inner.progress().map(Progress::decode).unwrap_or_default().steps;
+        let progress = self.plain.as_ref().and_then(|plain| plain.progress());
+        let steps = progress.map(Progress::decode).unwrap_or_default().steps;
         let describe = |step: crate::progress::Step<'_>| StepRecord {
             name: step.name.into(),
             downstream_key: self.inner.step_key(step.name).unwrap_or_default(),
@@ -108,7 +128,7 @@ impl Record {
 
     /// The result of completed or failed work.
     pub fn result(&self) -> Option<&[u8]> {
-        self.inner.result()
+        self.plain.as_ref()?.result()
     }
 
     /// For unfinished work, its [downstream key](crate::Attempt::downstream_key), with which to

@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::Arc;
 
 use onceward_core::rules::{self, Action};
 use onceward_core::{Error, ErrorKind, Expect, Swap, Swapped, Version, Write};
@@ -50,6 +51,7 @@ impl Store {
     /// # Errors
     /// [`Conflict`](ErrorKind::Conflict) if the record has changed, and
     /// [`InvalidInput`](ErrorKind::InvalidInput) if it is finished: a result is never replaced.
+    /// An encrypted record can be given a result only by a store that has its key.
     pub fn resolve(&self, record: &Record, resolution: Resolution) -> Op<()> {
         let (store, record) = (self.clone(), record.inner.clone());
         Op::new(|caller| async move {
@@ -62,21 +64,37 @@ impl Store {
             }
             let (ttl, token) = (store.ttl_after(&record)?, store.mint_token_after(&record));
             let result = |bytes: &[u8]| store.settings.limits.payload("result", bytes);
-            let act = |action| rules::act(&record, Version::first(token), action);
+            let act = |action| {
+                let plain = store.encryption.decrypt(record.clone())?;
+                Ok::<_, Error>(store.encryption.encrypt(rules::act(
+                    &plain,
+                    Version::first(token),
+                    action,
+                )))
+            };
             let write = match resolution {
-                Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl)),
-                Resolution::Fail(bytes) => act(Action::Fail(result(&bytes)?, ttl)),
+                Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl))?,
+                Resolution::Fail(bytes) => act(Action::Fail(result(&bytes)?, ttl))?,
                 Resolution::Forget => Write::Remove(record.id.clone()),
+            };
+            // Each renewal encrypts the same recovery point anew.
+            let work_of = |stored: &Arc<onceward_core::Record>| {
+                store
+                    .encryption
+                    .decrypt(stored.clone())
+                    .unwrap_or(stored.clone())
+                    .unfinished()
+                    .cloned()
             };
             let mut version = record.version;
             while let Swapped::Refused(seen) =
                 store.swap(Swap::new(Expect::Version(version), write.clone()), caller).await?
             {
                 // The store's own renewals and lapses change the version, but nothing that was seen.
-                let same_work = |now: &onceward_core::Record| {
+                let same_work = |now: &Arc<onceward_core::Record>| {
                     now.version.token == version.token
                         && now.version != version
-                        && now.unfinished() == record.unfinished()
+                        && work_of(now) == work_of(&record)
                 };
                 let changed = || {
                     Error::new(

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::time::Duration;
 
-use onceward_core::{Caller, Fingerprint, Result};
+use onceward_core::{Caller, Fingerprint, Result, ResultForm};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -136,7 +136,7 @@ where
             let earlier;
             (claim.fingerprint, earlier) = request.fingerprints(&self.operation);
             *format_1 = Some(earlier);
-            Ok(claim)
+            Ok(claim.made_by(ResultForm::Typed, || self.operation.clone()))
         };
         let claims: Vec<_> =
             claims.into_iter().zip(&messages).zip(&mut format_1).map(prepare).collect();

@@ -17,7 +17,7 @@ use encoding::{EncodedRequest, from_json, to_json};
 pub use failure::Failure;
 pub use many::RunManyOp;
 use onceward_core::rules::Action;
-use onceward_core::{Caller, Fingerprint, Result};
+use onceward_core::{Caller, Fingerprint, Result, ResultForm};
 pub use outcome::{Ran, Refusal, RunError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -104,7 +104,8 @@ where
     T: Serialize + DeserializeOwned,
 {
     /// Names the operation in the fingerprint, so that a refund is a mismatch, and not a replay,
-    /// of a charge with the same key and request.
+    /// of a charge with the same key and request. It is also the record's
+    /// [label](crate::Builder::labels).
     pub fn operation(self, name: impl Into<String>) -> Self {
         Self { operation: name.into(), ..self }
     }
@@ -126,6 +127,11 @@ where
             Err(_reported_at_the_start) => self.claim,
         };
         Self { claim, stores_request: true, ..self }
+    }
+
+    /// See [`ClaimOp::label`].
+    pub fn label(self, label: impl Into<String>) -> Self {
+        Self { claim: self.claim.label(label), ..self }
     }
 
     /// See [`ClaimOp::ttl`].
@@ -157,7 +163,8 @@ where
             }
             _ => self.request?.fingerprints(&self.operation),
         };
-        let answer = self.claim.answer(caller, self.resume, || Some(format_1)).await?;
+        let claim = self.claim.made_by(ResultForm::Typed, || self.operation);
+        let answer = claim.answer(caller, self.resume, || Some(format_1)).await?;
         match claim_or_answer(answer) {
             Ok(claim) => claim.run_as(self.handler, caller).await,
             Err(answer) => answer,

@@ -2,13 +2,14 @@ use std::cell::Cell;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
+use std::sync::OnceLock;
 
 use onceward_core::rules::Action;
 use onceward_core::{
     Access, Caller, Ending, Error, ErrorKind, Reply, Result, Span, Swapped, TenantName,
 };
 
-use super::Transaction;
+use super::transaction::{Transaction, Values};
 use crate::op::block_on;
 use crate::{Claim, Store};
 
@@ -32,15 +33,18 @@ pub(crate) fn refuse_reentry(caller: Caller) -> Result<()> {
 /// Returns what came of a caller's closure, and the action that stores its result if it has one.
 pub(crate) fn run_closure<R: AsRef<[u8]>, E: From<Error>>(
     tables: &mut dyn onceward_core::Transaction,
+    tenant: &TenantName,
     closure: impl FnOnce(&mut Transaction<'_>) -> Result<R, E>,
     store: &Store,
     ttl: Span,
 ) -> (std::thread::Result<Result<R, E>>, Option<Action>) {
-    let mut action = None;
+    let (values, mut action) = (Values { encryption: &store.0.encryption, tenant }, None);
     IN_CLOSURE.set(true);
     let ran = catch_unwind(AssertUnwindSafe(|| {
-        let mut transaction = Transaction { tables, action: Action::Complete };
+        let mut transaction =
+            Transaction { tables, values, action: Action::Complete, failure: OnceLock::new() };
         let value = closure(&mut transaction)?;
+        transaction.failure.take().map_or(Ok(()), Err)?;
         let result = store.0.settings.limits.payload("result", value.as_ref())?;
         action = Some((transaction.action)(result, ttl));
         Ok(value)
@@ -133,7 +137,7 @@ where
             ownership.store.tables()?.transact(tenant, Access::Write, caller, &mut |transaction| {
                 let Some(closure) = closure.take() else { return Ending::Discard };
                 let (ran, action) =
-                    run_closure(transaction, closure, &ownership.store, ownership.ttl);
+                    run_closure(transaction, tenant, closure, &ownership.store, ownership.ttl);
                 result = Some(ran);
                 action.map_or(Ending::Discard, |it| {
                     Ending::CommitWith(ownership.last_swap(it).into())

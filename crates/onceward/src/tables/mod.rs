@@ -2,6 +2,7 @@
 
 mod cancelled;
 mod complete_with;
+mod import;
 mod range;
 mod table;
 mod transaction;
@@ -11,6 +12,7 @@ pub(crate) use cancelled::outlast_cancelled_jobs;
 pub use complete_with::CompleteWithOp;
 pub(crate) use complete_with::{refuse_reentry, run_closure};
 use futures_channel::oneshot;
+pub use import::StoredRow;
 use onceward_core::{
     Access, Caller, Error, ErrorKind, Result, TableBackend, TenantName, Uncertain,
 };

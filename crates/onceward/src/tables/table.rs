@@ -1,6 +1,7 @@
 use onceward_core::{Access, Ending, Result, Transaction};
 
 use super::KeyRange;
+use super::transaction::Values;
 use crate::{Op, Tenant};
 
 /// One of a tenant's own tables, for reading. Only
@@ -15,6 +16,10 @@ impl Tenant {
     /// The table with this name, which is empty until something is put in it.
     pub fn table(&self, name: impl Into<String>) -> Table {
         Table { tenant: self.clone(), name: name.into() }
+    }
+
+    fn values(&self) -> Values<'_> {
+        Values { encryption: &self.store.0.encryption, tenant: &self.name }
     }
 
     /// Runs one step on the tenant's tables, and answers once what it saw and wrote is durable.
@@ -46,15 +51,24 @@ impl Tenant {
 impl Table {
     /// Reads a value.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Op<Option<Vec<u8>>> {
-        let (table, key) = (self.name.clone(), key.as_ref().to_vec());
-        self.tenant.on_tables(Access::Read, move |transaction| transaction.get(&table, &key))
+        let (Self { tenant, name }, key) = (self.clone(), key.as_ref().to_vec());
+        Op::new(|caller| async move {
+            let (table, row) = (name.clone(), key.clone());
+            let read = tenant.on_tables(Access::Read, move |tables| tables.get(&table, &row));
+            let stored = read.start(caller).await?;
+            tenant.values().read(&name, &key, stored)
+        })
     }
 
     /// Reads the first `limit` keys and values in `range`, in byte order and as of one moment.
     pub fn range(&self, range: impl KeyRange, limit: usize) -> Op<Vec<(Vec<u8>, Vec<u8>)>> {
-        let (table, bounds) = (self.name.clone(), range.key_bounds());
-        self.tenant.on_tables(Access::Read, move |transaction| {
-            transaction.range(&table, bounds.clone(), limit)
+        let (Self { tenant, name }, bounds) = (self.clone(), range.key_bounds());
+        Op::new(move |caller| async move {
+            let table = name.clone();
+            let read = tenant
+                .on_tables(Access::Read, move |tables| tables.range(&table, bounds.clone(), limit));
+            let stored = read.start(caller).await?;
+            tenant.values().read_rows(&name, stored)
         })
     }
 }

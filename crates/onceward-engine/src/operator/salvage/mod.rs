@@ -67,6 +67,7 @@ pub fn salvage(
     let time = source.meta.map(|meta| meta.time).unwrap_or_default();
     let meta = open::new_meta(&config, open::new_hash_seed(&config)?, time)?;
     open::create(destination, &config, Purpose::Copy, meta, |loader| {
+        loader.has_format_1_rows = source.is_format_1;
         entries.into_iter().for_each(|entry| loader.add_newer(entry));
         records::copy(&mut source, loader, &mut report, progress)?;
         source.each_intact(

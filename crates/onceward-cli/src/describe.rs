@@ -1,0 +1,101 @@
+//! A record as the fields that `get`, `list` and `resolve` show.
+
+use onceward::Record;
+use onceward::internal::Snapshot;
+use onceward_http::internal::{StoredResponse, read_response};
+use serde_json::{Value, json};
+
+use crate::filter::Form;
+use crate::line::{Status, show_time, text_or_base64};
+use crate::terminal::{Fields, Terminal};
+
+/// Scripts get bytes back exactly, and people get something they can read.
+fn bytes_field(
+    names: [&'static str; 2],
+    bytes: &[u8],
+    terminal: &Terminal,
+) -> (&'static str, Value) {
+    match text_or_base64(bytes) {
+        Ok(text) => (names[0], text.into()),
+        Err(base64) if terminal.json => (names[1], base64.into()),
+        Err(_) => (names[0], bytes.escape_ascii().to_string().into()),
+    }
+}
+
+/// What fits on a line of a table. JSON has room for the [`details`] too.
+pub(crate) fn summary(found: &Snapshot, terminal: &Terminal) -> Fields {
+    let record = Record::from(found.clone());
+    let mut fields = vec![
+        ("tenant", json!(record.tenant())),
+        bytes_field(["key", "key_base64"], record.key(), terminal),
+        ("status", json!(Status::of(found).name())),
+        ("attempt", json!(record.attempt())),
+        ("status_since", show_time(record.status_since())),
+        ("expires_at", record.expires_at().map_or(Value::Null, show_time)),
+        ("label", json!(record.label())),
+    ];
+    if terminal.json {
+        fields.extend(details(found));
+    }
+    fields
+}
+
+pub(crate) fn details(found: &Snapshot) -> Fields {
+    let record = &found.0;
+    vec![
+        ("form", json!(Form::of(found).map(Form::name))),
+        ("created_at", show_time(record.created())),
+        ("fingerprint", json!(record.fingerprint.known().map(|it| it.to_string()))),
+        ("downstream_key", json!(record.downstream_key())),
+        ("encrypted_with", json!(record.encrypted_with().map(|key| key.to_string()))),
+    ]
+}
+
+/// The result, or else the request, the steps and the recovery point.
+pub(crate) fn contents(record: &Record, form: Option<Form>, terminal: &Terminal) -> Fields {
+    let mut fields = record.result().map(|it| result(it, form, terminal)).unwrap_or_default();
+    for (names, bytes) in [
+        (["request", "request_base64"], record.request()),
+        (["progress", "progress_base64"], record.progress()),
+    ] {
+        fields.extend(bytes.map(|bytes| bytes_field(names, bytes, terminal)));
+    }
+    let steps = record.steps().into_iter();
+    if !terminal.json {
+        fields.extend(steps.map(|step| {
+            let end = step.json.map_or("was cut off".into(), |json| format!("returned {json}"));
+            ("step", format!("{} (downstream key {}) {end}", step.name, step.downstream_key).into())
+        }));
+    } else if steps.len() > 0 {
+        let describe = |step: onceward::StepRecord| {
+            let value = step.json.as_deref().and_then(|it| serde_json::from_str::<Value>(it).ok());
+            let (name, key, done) = (step.name, step.downstream_key, step.json.is_some());
+            json!({"name": name, "downstream_key": key, "done": done, "value": value})
+        };
+        fields.push(("steps", steps.map(describe).collect()));
+    }
+    fields
+}
+
+fn result(bytes: &[u8], form: Option<Form>, terminal: &Terminal) -> Fields {
+    let stored = bytes_field(["result", "result_base64"], bytes, terminal);
+    let Some(StoredResponse { status, fields: headers, body }) =
+        read_response(bytes).filter(|_| form != Some(Form::Raw))
+    else {
+        let is_wanted = terminal.json && form != Some(Form::Raw);
+        let value = serde_json::from_slice(bytes).ok().filter(|_| is_wanted);
+        return [Some(stored), value.map(|value| ("value", value))].into_iter().flatten().collect();
+    };
+    let headers = headers.into_iter().map(|(name, value)| (name, String::from_utf8_lossy(value)));
+    let mut fields = vec![("http_status", json!(status))];
+    if terminal.json {
+        fields.extend([stored, ("http_headers", json!(headers.collect::<Vec<_>>()))]);
+    } else {
+        fields.extend(headers.map(|(name, it)| ("http_header", format!("{name}: {it}").into())));
+    }
+    fields.push(match body {
+        Some(body) => bytes_field(["http_body", "http_body_base64"], body, terminal),
+        None => ("http_body_too_large_to_keep", true.into()),
+    });
+    fields
+}

@@ -1,0 +1,42 @@
+//! Inserting the rows of an export.
+
+use onceward_core::{Access, Blob, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::encryption::RowPlace;
+use crate::{Imported, Op, Tenant};
+
+/// A row of one of a tenant's tables, with its value as it is stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct StoredRow {
+    pub table: String,
+    pub key: Blob,
+    pub value: Blob,
+}
+
+impl Tenant {
+    /// Inserts the rows that are absent, in one transaction. Like [`import`](crate::Store::import),
+    /// it encrypts what it can read with the current key, and keeps other ciphertext as it is.
+    pub(crate) fn import_rows(&self, mut rows: Vec<StoredRow>) -> Op<Imported> {
+        let encryption = &self.store.0.encryption;
+        for row in &mut rows {
+            let place = RowPlace { table: &row.table, id: self.name.id(&row.key) };
+            if let Ok(plain) = encryption.decrypt_row(&place, &row.value) {
+                row.value = (*encryption.encrypt_row(&place, &plain)).into();
+            }
+        }
+        self.on_tables(Access::Write, move |transaction| -> Result<_> {
+            let mut imported = Imported::default();
+            for StoredRow { table, key, value } in &rows {
+                if transaction.get(table, key)?.is_some() {
+                    imported.present += 1;
+                } else {
+                    transaction.set(table, key, Some(value))?;
+                    imported.inserted += 1;
+                }
+            }
+            Ok(imported)
+        })
+    }
+}

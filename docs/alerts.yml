@@ -1,0 +1,76 @@
+# Prometheus alerts for the feature `metrics`. operations.md has the runbook.
+# Thresholds that depend on your service are marked.
+groups:
+  - name: onceward
+    rules:
+      - alert: OncewardKeysInDoubt
+        # Longer than a reconciler needs, if you run one.
+        expr: onceward_keys_in_doubt > 0
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: Work may or may not have happened. See "Keys in doubt" in the runbook.
+      - alert: OncewardClientToldOutcomeUnknown
+        expr: increase(onceward_claims_total{outcome="in_doubt"}[10m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: A client is retrying a key in doubt. See "Keys in doubt" in the runbook.
+      - alert: OncewardResultNotStored
+        expr: increase(onceward_results_not_stored_total[10m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: Work was done, and its result was not stored. The log names the key.
+      - alert: OncewardRanUnprotected
+        expr: increase(onceward_unprotected_total[10m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: Requests ran without their keys while the store was down. Look for duplicates.
+      - alert: OncewardClaimsFail
+        expr: increase(onceward_claims_total{outcome="error"}[5m]) > 0
+        labels: {severity: page}
+        annotations:
+          summary: Claims are refused. The log has the error, and the runbook its remedy.
+      - alert: OncewardKeysReused
+        expr: >-
+          sum without (outcome) (rate(onceward_claims_total{outcome="mismatched"}[15m]))
+          > 0.01 * sum without (outcome) (rate(onceward_claims_total[15m]))
+        for: 15m
+        labels: {severity: ticket}
+        annotations:
+          summary: Over 1% of claims reuse a key for another request, which is a client's bug.
+      - alert: OncewardClaimStuck
+        # Longer than your longest handler.
+        expr: onceward_oldest_open_claim_seconds > 600
+        labels: {severity: ticket}
+        annotations:
+          summary: A handler hangs. `onceward list --status in_progress` finds its key.
+      - alert: OncewardSyncsSlow
+        # About ten times what `onceward bench` shows on your disk.
+        expr: rate(onceward_sync_seconds_sum[5m]) / rate(onceward_sync_seconds_count[5m]) > 0.05
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: The disk is slow to sync, and every request waits for it twice.
+      - alert: OncewardCheckpointsBehind
+        expr: onceward_checkpoint_lag_bytes > 9e6
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: The journal is nearly full. At 12 MiB, writes wait for the archive.
+      - alert: OncewardSweepBehind
+        expr: onceward_sweep_lag_seconds > 60
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: Expired records are not being freed.
+      - alert: OncewardClockStepped
+        expr: onceward_clock_lag_seconds > 60
+        labels: {severity: ticket}
+        annotations:
+          summary: The wall clock has stepped ahead. A restart will expire keys so much earlier.
+      - alert: OncewardNotDurable
+        expr: onceward_synced == 0
+        for: 5m
+        labels: {severity: ticket}
+        annotations:
+          summary: Writes are answered before they are on a disk, so a power cut can lose keys.

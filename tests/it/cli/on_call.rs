@@ -1,0 +1,191 @@
+//! Labels, decoded results, and settling many keys.
+
+use axum::routing::post;
+use onceward::{Policy, Quota};
+use onceward_http::{Disposition, IdempotencyLayer};
+use onceward_testkit::{fingerprint, recovered};
+use serde_json::{Value, json};
+use tower::ServiceExt;
+
+use super::*;
+
+impl Scene {
+    /// Adds a finished and an abandoned key of `run`, and of the layer, for the tenant `api`.
+    fn with_each_form() -> Self {
+        let scene = Self::new();
+        let store = scene.open(Store::builder());
+        let tenant = store.tenant("api").unwrap();
+        tenant
+            .run("typed", &1, async |_| Ok(json!({"id": 7})))
+            .operation("pay")
+            .blocking()
+            .unwrap();
+        let cut_off = tenant.run("typed stuck", &[1], async |attempt| {
+            attempt.step("charge", async |_| Ok("ch_1".to_owned())).await?;
+            attempt.step("mail", async |_| Err::<(), _>("down".into())).await
+        });
+        assert!(cut_off.operation("pay").store_request().blocking().is_err());
+        let routes = axum::Router::new()
+            .route("/paid", post(async || (http::StatusCode::CREATED, "paid\x1b[2J")))
+            .route("/lost", post(async || axum::Extension(Disposition::Abandon)))
+            .layer(IdempotencyLayer::new(store, |_| Some("api".into())));
+        let (app, runtime) =
+            (axum::Router::new().nest("/v1", routes), tokio::runtime::Runtime::new());
+        for (key, path) in [("http", "/v1/paid?token=1"), ("http stuck", "/v1/lost")] {
+            let request = http::Request::post(path).header("idempotency-key", format!("{key:?}"));
+            let sent = app.clone().oneshot(request.body(axum::body::Body::empty()).unwrap());
+            runtime.as_ref().unwrap().block_on(sent).unwrap();
+        }
+        scene
+    }
+
+    /// Runs a command on the store. Its arguments are separated by commas.
+    fn run(&self, words: &str) -> ToolRun {
+        let mut words: Vec<std::ffi::OsString> = words.split(',').map(Into::into).collect();
+        words.insert(1, self.store.clone().into());
+        tool_with(words.iter().map(|word| &**word))
+    }
+
+    fn in_doubt(&self) -> Value {
+        self.run("stats,--json").json()[0]["keys_in_doubt"].clone()
+    }
+}
+
+#[test]
+fn get_shows_the_label_and_decodes_each_form() {
+    let scene = Scene::with_each_form();
+    let get =
+        |key: &str| scene.run(&format!("get,api,{key},--show-result,--json")).json().remove(0);
+    let (http, typed, stuck) = (get("http"), get("typed"), get("typed stuck"));
+    assert_eq!(
+        json!([http["label"], http["http_status"], http["http_body"], http["http_headers"][0]]),
+        json!(["POST /v1/paid", 201, "paid\x1b[2J", ["content-type", "text/plain; charset=utf-8"]])
+    );
+    assert_eq!(json!([typed["label"], typed["value"]]), json!(["pay", {"id": 7}]));
+    let steps = stuck["steps"].as_array().unwrap().iter();
+    let steps: Value =
+        steps.map(|step| json!([step["name"], step["done"], step["value"]])).collect();
+    assert_eq!(
+        json!([stuck["request"], steps]),
+        json!(["[1]", [["charge", true, "ch_1"], ["mail", false, null]]])
+    );
+
+    let for_people = scene.run("get,api,http,--show-result").out;
+    assert!(for_people.contains(r"paid\u{1b}[2J") && !for_people.contains("OWH1"), "{for_people}");
+    assert!(scene.run("list,--label,POST /v1/l").out.contains("http stuck"));
+    assert_eq!(scene.run("list,--label,POST,--json").json().len(), 2);
+}
+
+#[test]
+fn a_label_is_cut_kept_by_a_takeover_and_can_be_turned_off() {
+    let tenant = Store::builder().labels(false).in_memory().unwrap().tenant("shop").unwrap();
+    let label = |key| tenant.get(key).blocking().unwrap().unwrap().label().map(String::from);
+    tenant.run("typed", &1, async |_| Ok(2)).operation("pay").blocking().unwrap();
+    drop(tenant.claim("own", fingerprint()).label("€".repeat(100)).blocking());
+    recovered(claim(&tenant, "own")).complete("").blocking().unwrap();
+    assert_eq!((label("typed"), label("own")), (None, Some("€".repeat(66))));
+}
+
+#[test]
+fn stats_count_the_keys_in_doubt_for_each_tenant() {
+    let scene = Scene::with_each_form();
+    let service = scene.open(Store::builder().admin_socket(true));
+    service.set_policy("shop", Policy::new().quota(Quota::new().keys(9))).unwrap();
+    let stats = scene.run("stats,--json").json().remove(0);
+    assert!(stats["keys_in_doubt"] == 3 && stats["oldest_in_doubt_seconds"].as_f64() > Some(0.0));
+    let tenants = scene.run("stats,--by-tenant,--json").json().into_iter();
+    let shown =
+        tenants.map(|it| json!([it["tenant"], it["keys"], it["keys_in_doubt"], it["quota_keys"]]));
+    assert_eq!(Value::from_iter(shown), json!([["api", 4, 2, null], ["shop", 4, 1, 9]]));
+}
+
+#[test]
+fn a_result_of_the_wrong_form_is_refused_before_any_key_changes() {
+    let scene = Scene::with_each_form();
+    for (keys, form, remedy) in [
+        ("api,http stuck", "--typed,--result,{}", "--http-status"),
+        ("api,http stuck", "--raw,--result,ok", "--http-status"),
+        ("api,typed stuck", "--http-status,200,--result,{}", "--typed"),
+        ("api,typed stuck", "--raw,--result,ok", "--typed"),
+        ("shop,stuck", "--http-status,200,--result,ok", "--raw"),
+        ("--tenant,api", "--typed,--result,{}", "--form"),
+    ] {
+        scene.run(&format!("resolve,{keys},--complete,{form},--yes")).assert_failed(2, remedy);
+    }
+    assert_eq!(scene.in_doubt(), 3);
+
+    // An export keeps the form.
+    let (copy, export) =
+        (Scene { store: scene.path("copy"), root: scratch() }, scene.path("export"));
+    scene.run(&format!("export,{},--json", export.display())).json();
+    copy.run(&format!("import,{},--json", export.display())).json();
+    let resolve = "resolve,--form,typed,--complete,--typed,--result,{},--yes,--json";
+    assert_eq!(copy.run(resolve).json()[0]["resolved_keys"], 1);
+}
+
+#[test]
+fn filters_choose_abandoned_keys_and_a_dry_run_changes_nothing() {
+    let scene = Scene::with_each_form();
+    let before = files_in(&scene.store);
+    assert_eq!(scene.run("resolve,--tenant,api,--forget,--dry-run,--json").json().len(), 2);
+    assert!(files_in(&scene.store) == before);
+    scene.run("resolve,--forget,--yes").assert_failed(2, "required");
+    scene.run("resolve,--tenant,api,--forget").assert_failed(6, "2 keys are abandoned");
+    scene.run("resolve,--tenant,apo,--forget,--yes").assert_failed(3, "no unfinished key");
+    scene.run("resolve,--status,completed,--forget,--yes").assert_failed(2, "never replaced");
+
+    let service = scene.open(Store::builder().admin_socket(true));
+    let running = claimed(claim(&service.tenant("api").unwrap(), "running"));
+    assert_eq!(
+        scene.run("resolve,--tenant,api,--forget,--yes,--json").json()[0]["resolved_keys"],
+        2
+    );
+    running.complete("").blocking().unwrap();
+    assert_eq!(scene.in_doubt(), 1);
+}
+
+#[test]
+fn a_listed_key_gets_its_own_result_unless_it_has_changed_since() {
+    let scene = Scene::new();
+    let tenant = scene.open(Store::builder().admin_socket(true)).tenant("shop").unwrap();
+    [&b"\xff"[..], b"retried"].into_iter().for_each(|key| drop(claim(&tenant, key)));
+    let mut lines = scene.run("list,--unfinished,--json").json();
+    lines
+        .iter_mut()
+        .filter(|line| line["key"] == "stuck")
+        .for_each(|line| line["result"] = json!("own"));
+    drop(recovered(claim(&tenant, "retried")));
+    let resolve = |lines: &[String], how: &str| {
+        std::fs::write(scene.path("keys"), format!("\u{feff}{}\r\n\r\n", lines.join("\r\n")))
+            .unwrap();
+        scene.run(&format!("resolve,--from,{},{how},--yes", scene.path("keys").display()))
+    };
+    let lines: Vec<_> = lines.iter().map(Value::to_string).collect();
+    let common = "--complete,--raw,--result,common";
+    resolve(&[&lines[..], &["{".into()]].concat(), common).assert_failed(2, "line 4: EOF");
+    resolve(&[format!("[{}]", lines.join(","))], common).assert_failed(1, "JSON array");
+    resolve(&lines, "--complete,--raw").assert_failed(2, "has no result");
+    resolve(&lines, "--forget").assert_failed(2, "has a result");
+    assert_eq!(scene.in_doubt(), 3);
+
+    resolve(&lines, common).assert_failed(7, "1 keys had changed");
+    let results = [&b"stuck"[..], b"\xff", b"retried"].map(|key| result_of(&tenant, key));
+    assert_eq!(results, [Some(b"own".into()), Some(b"common".into()), None]);
+}
+
+#[test]
+fn forget_asks_first_and_takes_only_a_finished_key() {
+    let scene = Scene::new();
+    scene.run("forget,shop,done").assert_failed(6, "run its work again");
+    scene.run("forget,shop,stuck,--yes").assert_failed(1, "use `resolve`");
+    scene.run("forget,shop,done,--yes,--json").json();
+    scene.run("forget,shop,done,--yes").assert_failed(3, "has no key");
+}
+
+#[test]
+fn an_export_for_format_1_has_no_field_that_format_1_lacks() {
+    let scene = Scene::with_each_form();
+    let has_new_field = |line: &Value| ["label", "request"].iter().any(|it| line.get(it).is_some());
+    assert_eq!(scene.run("export").json().into_iter().filter(has_new_field).count(), 4);
+    assert_eq!(scene.run("export,--format-1").json().into_iter().filter(has_new_field).count(), 0);
+}

@@ -1,0 +1,377 @@
+//! Encryption on the embedded store. `shared/encryption.rs` runs the same work on the servers.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use onceward::{
+    Atomic, Builder, Error, ErrorKind, Keyring, Outcome, Resolution, RunError, Store, Work,
+};
+use onceward_testkit::{claimed, fingerprint, recovered};
+use serde_json::Value;
+
+use crate::support::*;
+
+pub const EARLIER: [u8; 32] = [1; 32];
+pub const CURRENT: [u8; 32] = [2; 32];
+/// The first 8 bytes of the SHA-256 of "onceward key id" and the key.
+pub const EARLIER_ID: &str = "11ca939efb9514b8";
+
+pub fn with_key(key: [u8; 32]) -> Builder {
+    Store::builder().encryption(Keyring::new(key))
+}
+
+pub fn key_file(directory: &Path, keys: &[[u8; 32]]) -> PathBuf {
+    let path = directory.join(format!("keys-{}", fastrand::u32(..)));
+    std::fs::write(&path, Vec::from_iter(keys.iter().map(hex::encode)).join("\n")).unwrap();
+    path
+}
+
+/// A text that stands for a card number.
+pub struct Secret(pub String);
+
+impl Secret {
+    pub fn new() -> Self {
+        Self(format!("secret-{:032x}", fastrand::u128(..)))
+    }
+
+    /// The files under `path` that hold it: as it is, in hex, or in base64 at any offset.
+    pub fn found_in(&self, path: impl AsRef<Path>) -> String {
+        let in_base64 = (0..3).map(|skipped| BASE64_STANDARD.encode(&self.0[skipped..][..30]));
+        let spellings = in_base64.chain([self.0.clone(), hex::encode(&self.0)]);
+        let patterns = spellings.flat_map(|spelling| ["-e".into(), spelling]);
+        let mut grep = Command::new("grep");
+        let found = grep.arg("-rlasF").args(patterns).arg(path.as_ref()).output().unwrap();
+        String::from_utf8(found.stdout).unwrap()
+    }
+
+    /// Stores it in each place that any backend has, and writes all that is logged to `log`.
+    pub fn store_in(&self, store: &Store, log: &Path) {
+        let log = Arc::new(std::fs::File::create(log).unwrap());
+        let logger = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
+        let _logging = tracing::subscriber::set_default(logger.with_writer(log).finish());
+        let (tenant, secret) = (store.tenant("shop").unwrap(), &self.0);
+        complete(&tenant, "completed", secret);
+        claimed(claim(&tenant, "failed")).fail(secret).blocking().unwrap();
+        claimed(claim(&tenant, "progress")).save_progress(secret).blocking().unwrap();
+        let steps = tenant.run("steps", secret, async |attempt| {
+            attempt.step("charge", async |_| Ok(secret.clone())).await?;
+            Err::<(), _>("cut off".into())
+        });
+        assert!(steps.store_request().blocking().is_err());
+        let batch = tenant.run_many([("batch", 1)], async |_| vec![Ok(secret.clone())]);
+        assert!(batch.blocking().unwrap()[0].is_ok());
+        drop(claim(&tenant, "resolved"));
+        let stuck = tenant.get("resolved").blocking().unwrap().unwrap();
+        store.resolve(&stuck, Resolution::Complete(secret.clone().into())).blocking().unwrap();
+        let until = std::time::SystemTime::now() + HOUR;
+        let foreign = onceward::Record::completed("shop", "imported", secret, until).unwrap();
+        store.import([foreign]).blocking().unwrap();
+        drop(claim(&tenant, "bare"));
+        tracing::info!(?store, ?stuck, "done");
+    }
+
+    pub fn assert_readable_in(&self, store: &Store) {
+        let (tenant, secret) = (store.tenant("shop").unwrap(), self.0.as_bytes());
+        for key in ["completed", "failed", "resolved", "imported"] {
+            let (Outcome::Completed(it) | Outcome::Failed(it)) = claim(&tenant, key).unwrap()
+            else {
+                panic!("{key} does not replay")
+            };
+            assert_eq!((it.bytes(), &*result_of(&tenant, key).unwrap()), (secret, secret));
+        }
+        let batch = tenant.run("batch", &1, async |_| Ok(String::new())).blocking();
+        assert_eq!(batch.unwrap().value, self.0);
+        assert_eq!(recovered(claim(&tenant, "progress")).progress(), Some(secret));
+        let Err(RunError::InDoubt(record)) =
+            tenant.run("steps", &self.0, async |_| Ok(())).blocking()
+        else {
+            panic!("it is not in doubt")
+        };
+        let json = format!("{:?}", self.0);
+        assert_eq!(
+            (record.request(), record.steps()[0].json.as_ref()),
+            (Some(json.as_bytes()), Some(&json))
+        );
+    }
+}
+
+#[track_caller]
+fn assert_needs_key<T: std::fmt::Debug>(answer: Result<T, Error>) {
+    let error = answer.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Encryption && error.to_string().contains(EARLIER_ID),
+        "{error:?}"
+    );
+}
+
+/// For a store that holds a [`Secret`] under the key `EARLIER`, and was opened without that key.
+pub fn assert_refuses_all(store: &Store) {
+    let tenant = store.tenant("shop").unwrap();
+    for key in ["completed", "failed", "progress", "resolved", "imported", "bare"] {
+        assert_needs_key(claim(&tenant, key));
+        assert_needs_key(tenant.get(key).blocking());
+        assert_needs_key(tenant.claim_many([(key, fingerprint())]).blocking().unwrap().remove(0));
+    }
+    let exported = onceward_testkit::conformance::records::all_pages(|after| store.export(after));
+    assert_eq!(exported.len(), 8);
+    for record in exported.values() {
+        assert!(!record.is_readable() && record.steps().is_empty());
+        assert_eq!((record.result(), record.progress(), record.request()), (None, None, None));
+        if record.downstream_key().is_some() {
+            assert_needs_key(store.resolve(record, Resolution::Fail("clear".into())).blocking());
+        }
+    }
+    let mut after = None;
+    assert_needs_key(loop {
+        match store.unfinished(Duration::ZERO, after).blocking() {
+            Ok(page) if page.next.is_some() => after = page.next,
+            last => break last,
+        }
+    });
+    assert_needs_key(store.reconciler().backoff(Duration::ZERO, HOUR).next_blocking());
+}
+
+/// Imports the export's line for the key `completed` under other names, and claims those.
+pub fn assert_ciphertext_cannot_move(
+    export: &Path,
+    import: impl Fn(&Path),
+    open: impl Fn() -> Store,
+) {
+    let lines = std::fs::read_to_string(export).unwrap();
+    let line = lines.lines().find(|line| line.contains(r#""key":"completed""#)).unwrap();
+    let moved = [
+        line.replace(r#""key":"completed""#, r#""key":"moved""#),
+        line.replace(r#""tenant":"shop""#, r#""tenant":"other""#),
+        line.replace(
+            r#""tenant":"shop","key":"completed""#,
+            r#""tenant":"shopc","key":"ompleted""#,
+        ),
+    ];
+    std::fs::write(export.with_extension("moved"), moved.join("\n")).unwrap();
+    import(&export.with_extension("moved"));
+    let store = open();
+    for (tenant, key) in [("shop", "moved"), ("other", "completed"), ("shopc", "ompleted")] {
+        let error = claim(&store.tenant(tenant).unwrap(), key).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Damaged, "{error}");
+    }
+}
+
+fn put(store: &Store, key: &str, value: impl AsRef<[u8]>) {
+    let claim = store.tenant("bank").unwrap().claim(key, fingerprint());
+    let put = claim.atomically(|tx| tx.put("cards", key, &value).map(|()| value.as_ref().to_vec()));
+    assert!(matches!(put.blocking(), Ok(Atomic::Committed(_))));
+}
+
+fn row(store: &Store, key: &str) -> Result<Option<Vec<u8>>, Error> {
+    store.tenant("bank")?.table("cards").get(key).blocking()
+}
+
+#[test]
+fn no_file_backup_export_or_log_holds_the_secret_and_each_copy_decrypts() {
+    for is_encrypted in [true, false] {
+        let (root, secret) = (scratch(), Secret::new());
+        let path = |name| root.path().join(name);
+        let builder = || if is_encrypted { with_key(EARLIER) } else { Store::builder() };
+        let store = builder().open(path("store")).unwrap();
+        secret.store_in(&store, &path("log"));
+        put(&store, "atomic", &secret.0);
+        let claim = claimed(claim(&store.tenant("bank").unwrap(), "with"));
+        claim
+            .complete_with(|tx| tx.put("cards", "with", &secret.0).map(|()| &secret.0))
+            .blocking()
+            .unwrap();
+        drop(store);
+
+        // None of these is given the key.
+        tool([&"verify", &path("store"), &"--json"]).json();
+        tool([&"backup", &path("store"), &path("backup"), &"--json"]).json();
+        tool([&"salvage", &path("store"), &path("salvaged"), &"--json"]).json();
+        tool([&"export", &path("store"), &path("export"), &"--tables", &"--json"]).json();
+        tool([&"import", &path("imported"), &path("export"), &"--json"]).json();
+        tool([&"compact", &path("imported"), &"--yes", &"--json"]).json();
+        assert_eq!(secret.found_in(path("log")), "");
+        for copy in ["store", "backup", "salvaged", "export", "imported"] {
+            assert_eq!(secret.found_in(path(copy)).is_empty(), is_encrypted, "{copy}");
+            if copy != "export" {
+                let store = builder().open(path(copy)).unwrap();
+                secret.assert_readable_in(&store);
+                let rows = store.tenant("bank").unwrap().table("cards").range(.., 9).blocking();
+                let expected = ["atomic", "with"].map(|key| (key.into(), secret.0.clone().into()));
+                assert_eq!(rows.unwrap(), expected);
+            }
+        }
+    }
+}
+
+#[test]
+fn without_its_key_nothing_is_new_replayed_or_changed() {
+    let (root, secret) = (scratch(), Secret::new());
+    let open = |builder: Builder| builder.open(root.path().join("store")).unwrap();
+    secret.store_in(&open(with_key(EARLIER)), &root.path().join("log"));
+    for builder in [Store::builder(), with_key(CURRENT)] {
+        assert_refuses_all(&open(builder));
+    }
+    secret.assert_readable_in(&open(with_key(EARLIER)));
+}
+
+#[test]
+fn a_row_that_does_not_decrypt_fails_the_commit_of_a_closure_that_carries_on() {
+    let directory = scratch();
+    put(&with_key(EARLIER).open(&directory).unwrap(), "alice", "90");
+    let store = Store::open(&directory).unwrap();
+    assert_needs_key(row(&store, "alice"));
+    let reset = claimed(claim(&store.tenant("bank").unwrap(), "reset")).complete_with(|tx| {
+        let balance = tx.get("cards", "alice").ok().flatten().unwrap_or_default();
+        tx.put("cards", "alice", balance).map(|()| "")
+    });
+    assert_needs_key(reset.blocking());
+    drop(store);
+    assert_eq!(row(&with_key(EARLIER).open(&directory).unwrap(), "alice").unwrap().unwrap(), b"90");
+}
+
+#[test]
+fn ciphertext_that_is_moved_is_an_error() {
+    let root = scratch();
+    let (store, export) = (root.path().join("store"), root.path().join("export"));
+    let open = || with_key(EARLIER).open(&store).unwrap();
+    let import = |file: &Path| drop(tool([&"import", &store, &file, &"--json"]).json());
+    Secret::new().store_in(&open(), &root.path().join("log"));
+    put(&open(), "alice", "90");
+    tool([&"export", &store, &export, &"--tables", &"--json"]).json();
+    assert_ciphertext_cannot_move(&export, import, open);
+
+    let lines = std::fs::read_to_string(&export).unwrap();
+    let line = lines.lines().last().unwrap();
+    let moved = [("alice", "bob"), ("cards", "debts"), ("bank", "shop")];
+    let moved = moved.map(|(from, to)| line.replace(&format!("{from:?}"), &format!("{to:?}")));
+    std::fs::write(&export, moved.join("\n")).unwrap();
+    import(&export);
+    let store = open();
+    for (tenant, table, key) in
+        [("bank", "cards", "bob"), ("bank", "debts", "alice"), ("shop", "cards", "alice")]
+    {
+        let read = store.tenant(tenant).unwrap().table(table).get(key).blocking();
+        assert_eq!(read.unwrap_err().kind(), ErrorKind::Damaged);
+    }
+}
+
+#[test]
+fn keys_rotate_and_an_import_with_the_keys_encrypts_everything_anew() {
+    let (root, old, new) = (scratch(), Secret::new(), Secret::new());
+    let path = |name| root.path().join(name);
+    put(&Store::open(path("store")).unwrap(), "clear", &old.0);
+    new.store_in(&with_key(EARLIER).open(path("store")).unwrap(), &path("log"));
+    put(&with_key(EARLIER).open(path("store")).unwrap(), "earlier", &new.0);
+
+    let rotated = Store::builder().encryption(Keyring::new(CURRENT).retired(EARLIER));
+    let store = rotated.open(path("store")).unwrap();
+    new.assert_readable_in(&store);
+    assert_eq!(result_of(&store.tenant("bank").unwrap(), "clear").unwrap(), old.0.as_bytes());
+    drop(store);
+
+    let keys = key_file(root.path(), &[CURRENT, EARLIER]);
+    tool([&"export", &path("store"), &path("export"), &"--tables", &"--json"]).json();
+    tool([&"import", &path("new"), &path("export"), &"--key-file", &keys, &"--json"]).json();
+    assert_eq!(old.found_in(path("new")), "");
+    let store = with_key(CURRENT).open(path("new")).unwrap();
+    new.assert_readable_in(&store);
+    assert_eq!(row(&store, "clear").unwrap().unwrap(), old.0.as_bytes());
+    assert_eq!(row(&store, "earlier").unwrap().unwrap(), new.0.as_bytes());
+}
+
+#[test]
+fn a_reconciler_goes_on_past_a_key_that_does_not_decrypt() {
+    let directory = scratch();
+    for (key, name) in [(EARLIER, "a"), (CURRENT, "b"), (EARLIER, "c")] {
+        let tenant = with_key(key).open(&directory).unwrap().tenant("shop").unwrap();
+        drop(tenant.claim(name, fingerprint()).store_request("book").blocking());
+    }
+    let store = with_key(CURRENT).open(&directory).unwrap();
+    let mut reconciler = store.reconciler().backoff(Duration::ZERO, HOUR);
+    let found: Vec<_> = (0..3).filter_map(|_| reconciler.next_blocking().ok()).collect();
+    assert!(matches!(&found[..], [Work::Finish(it)] if it.as_attempt().request() == Some(b"book")));
+}
+
+#[test]
+fn values_that_look_like_ciphertext_or_fill_the_limit_come_back_as_they_were() {
+    let marked = [&b"\0onceward value\0\x01"[..], &[7; 60]].concat();
+    for (builder, is_encrypted) in [(Store::builder(), false), (with_key(EARLIER), true)] {
+        let store = builder.max_result_bytes(marked.len()).in_memory().unwrap();
+        for (key, value) in [("marked", &marked[..]), ("mark", &marked[..16]), ("empty", b"")] {
+            put(&store, key, value);
+            assert_eq!(row(&store, key).unwrap().unwrap(), value);
+        }
+        let keyless = Store::builder().max_result_bytes(marked.len()).in_memory().unwrap();
+        let records = store.export(None).blocking().unwrap().records;
+        assert_eq!(keyless.import(records.clone()).blocking().unwrap().inserted, 3);
+        let arrived = keyless.export(None).blocking().unwrap().records;
+        assert!(arrived.iter().all(|record| record.is_readable() != is_encrypted));
+        let with_another_key = with_key(CURRENT).in_memory().unwrap();
+        with_another_key.import(records).blocking().unwrap();
+        assert_eq!(result_of(&with_another_key.tenant("bank").unwrap(), "marked").unwrap(), marked);
+    }
+}
+
+#[test]
+fn the_tool_shows_a_result_only_with_the_key_in_a_file() {
+    let (root, secret) = (scratch(), Secret::new());
+    let store = root.path().join("store");
+    // A running service does not lend the tool its keys.
+    let service = with_key(EARLIER).admin_socket(true).open(&store).unwrap();
+    secret.store_in(&service, &root.path().join("log"));
+    let shown = tool([&"get", &store, &"shop", &"completed", &"--json"]).json();
+    assert_eq!(shown[0]["encrypted_with"], EARLIER_ID);
+    tool([&"get", &store, &"shop", &"completed", &"--show-result"]).assert_failed(1, EARLIER_ID);
+    let get = |keys: &Path| {
+        tool([
+            &"get",
+            &store,
+            &"shop",
+            &"completed",
+            &"--show-result",
+            &"--json",
+            &"--key-file",
+            &keys,
+        ])
+    };
+    get(&key_file(root.path(), &[CURRENT])).assert_failed(1, EARLIER_ID);
+
+    let (file, key) = (root.path().join("saved"), hex::encode(EARLIER));
+    let saved = |text: &[u8]| {
+        std::fs::write(&file, text).unwrap();
+        get(&file)
+    };
+    let untidy = format!("\u{feff}# keys\r\n\r\n {} \r\n{key}\r\n", hex::encode_upper([0xab; 32]));
+    assert_eq!(saved(untidy.as_bytes()).json()[0]["result"], Value::from(&*secret.0));
+    let cut = saved(format!("\n{}", &key[1..]).as_bytes());
+    cut.assert_failed(2, "line 2 is not 64 hex digits");
+    assert!(!cut.err.contains(&key[1..]));
+    saved(b"\n").assert_failed(2, "holds no key");
+    saved(&[0xff; 32]).assert_failed(2, "write keys in hex");
+    let printed = format!("{:?}", with_key(EARLIER));
+    assert!(printed.contains(EARLIER_ID) && !printed.contains("1, 1") && !printed.contains("0101"));
+
+    drop(service);
+    let resolve = [
+        "resolve",
+        store.to_str().unwrap(),
+        "shop",
+        "bare",
+        "--fail",
+        "--raw",
+        "--result=no",
+        "-y",
+    ];
+    tool(resolve.each_ref().map(|word| word as _)).assert_failed(1, "--key-file");
+}
+
+mod conformance {
+    fn open(builder: onceward::Builder) -> onceward::Store {
+        builder.encryption(onceward::Keyring::new(super::CURRENT)).in_memory().unwrap()
+    }
+
+    onceward_testkit::conformance_tests!(open);
+}
