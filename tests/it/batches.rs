@@ -1,6 +1,6 @@
-//! What batches and the atomic call cost on an embedded store.
+//! Batches and the atomic call on an embedded store, beyond the conformance suite.
 
-use onceward::{Atomic, ErrorKind, Outcome, Quota, Store};
+use onceward::{Atomic, ErrorKind, ManualClock, Outcome, Quota, Store, internal};
 use onceward_testkit::{claimed, fingerprint, poll_once};
 
 use crate::support::*;
@@ -89,4 +89,49 @@ fn a_stored_request_and_steps_survive_reopening_and_an_export() {
         let (key, attempt) = call(&store, false).unwrap().value;
         assert!(failure.ends_with(&key) && attempt == 1);
     }
+}
+
+pub fn check_the_largest_batch(store: &Store) {
+    let tenant = store.tenant("shop").unwrap();
+    let claim =
+        |count: u16| tenant.claim_many((0..count).map(|key| (key.to_be_bytes(), fingerprint())));
+    assert_eq!(claim(20_001).blocking().unwrap_err().kind(), ErrorKind::TooLarge);
+    let claims = claim(20_000).blocking().unwrap().into_iter().map(|it| (claimed(it), "done"));
+    tenant.complete_many(claims).blocking().unwrap().into_iter().for_each(Result::unwrap);
+    let replays = claim(20_000).blocking().unwrap();
+    assert!(replays.iter().all(|it| matches!(it, Ok(Outcome::Completed(_)))));
+}
+
+#[test]
+fn the_largest_batch_fits() {
+    check_the_largest_batch(&embedded(Store::builder()));
+}
+
+#[test]
+fn a_batch_that_is_dropped_while_it_waits_frees_the_keys_that_it_had_won() {
+    let tenant = in_memory(Store::builder()).tenant("shop").unwrap();
+    let _busy = claimed(claim(&tenant, "busy"));
+    let batch = tenant.claim_many(["new", "busy"].map(|key| (key, fingerprint())));
+    let mut waiting = batch.wait(HOUR).into_future();
+    assert!(poll_once(&mut waiting).is_pending());
+    // A read answers once the claim is durable, so the next poll has won it.
+    tenant.get("new").blocking().unwrap().unwrap();
+    assert!(poll_once(&mut waiting).is_pending());
+    drop(waiting);
+    drop(claimed(claim(&tenant, "new")));
+}
+
+#[test]
+fn a_batch_that_waits_hands_out_each_key_once_and_still_holds_it() {
+    let clock = ManualClock::new();
+    let tenant = in_memory(Store::builder().clock(clock.clone())).tenant("shop").unwrap();
+    let busy = claimed(claim(&tenant, "busy"));
+    let batch = tenant.claim_many(["new", "busy", "new"].map(|key| (key, fingerprint())));
+    let mut waiting = batch.lease(HOUR).wait(2 * HOUR).into_future();
+    assert!(poll_once(&mut waiting).is_pending());
+    clock.advance(2 * HOUR);
+    busy.complete("").blocking().unwrap();
+    let mut outcomes = internal::block_on(waiting).unwrap();
+    assert!(matches!(outcomes[1..], [Ok(Outcome::Completed(_)), Ok(Outcome::InProgress(_))]));
+    claimed(outcomes.remove(0)).complete("").blocking().unwrap();
 }

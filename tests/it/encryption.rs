@@ -276,6 +276,9 @@ fn keys_rotate_and_an_import_with_the_keys_encrypts_everything_anew() {
     tool([&"export", &path("store"), &path("export"), &"--tables", &"--json"]).json();
     tool([&"import", &path("new"), &path("export"), &"--key-file", &keys, &"--json"]).json();
     assert_eq!(old.found_in(path("new")), "");
+    let lacking = key_file(root.path(), &[CURRENT]);
+    tool([&"import", &path("half"), &path("export"), &"--key-file", &lacking])
+        .assert_failed(7, "10 values did not decrypt");
     let store = with_key(CURRENT).open(path("new")).unwrap();
     new.assert_readable_in(&store);
     assert_eq!(row(&store, "clear").unwrap().unwrap(), old.0.as_bytes());
@@ -363,7 +366,7 @@ fn the_tool_shows_a_result_only_with_the_key_in_a_file() {
         "--fail",
         "--raw",
         "--result=no",
-        "-y",
+        "--dry-run",
     ];
     tool(resolve.each_ref().map(|word| word as _)).assert_failed(1, "--key-file");
 }

@@ -27,6 +27,7 @@ mod model;
 mod opening;
 mod payments;
 mod quotas;
+mod reconciler;
 mod run;
 mod shared;
 mod simulator;

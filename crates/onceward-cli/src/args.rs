@@ -214,6 +214,9 @@ pub(crate) struct Resolve {
     /// The work never happened: a retry runs it
     #[arg(long, group = "outcome")]
     pub(crate) forget: bool,
+    /// With --forget for many keys: also those that have saved steps or a recovery point
+    #[arg(long, requires = "forget")]
+    pub(crate) even_with_progress: bool,
     /// The result. Say what reads it, with --http-status, --typed or --raw
     #[arg(long, group = "payload", value_name = "TEXT")]
     pub(crate) result: Option<OsString>,

@@ -1,7 +1,7 @@
 //! A record as the fields that `get`, `list` and `resolve` show.
 
-use onceward::Record;
 use onceward::internal::Snapshot;
+use onceward::{Record, StepRecord};
 use onceward_http::internal::{StoredResponse, read_response};
 use serde_json::{Value, json};
 
@@ -47,11 +47,12 @@ pub(crate) fn details(found: &Snapshot) -> Fields {
         ("created_at", show_time(record.created())),
         ("fingerprint", json!(record.fingerprint.known().map(|it| it.to_string()))),
         ("downstream_key", json!(record.downstream_key())),
+        ("has_progress", json!(record.progress().is_some())),
         ("encrypted_with", json!(record.encrypted_with().map(|key| key.to_string()))),
     ]
 }
 
-/// The result, or else the request, the steps and the recovery point.
+/// The result, or else the request and the recovery point.
 pub(crate) fn contents(record: &Record, form: Option<Form>, terminal: &Terminal) -> Fields {
     let mut fields = record.result().map(|it| result(it, form, terminal)).unwrap_or_default();
     for (names, bytes) in [
@@ -60,21 +61,31 @@ pub(crate) fn contents(record: &Record, form: Option<Form>, terminal: &Terminal)
     ] {
         fields.extend(bytes.map(|bytes| bytes_field(names, bytes, terminal)));
     }
-    let steps = record.steps().into_iter();
-    if !terminal.json {
-        fields.extend(steps.map(|step| {
-            let end = step.json.map_or("was cut off".into(), |json| format!("returned {json}"));
-            ("step", format!("{} (downstream key {}) {end}", step.name, step.downstream_key).into())
-        }));
-    } else if steps.len() > 0 {
-        let describe = |step: onceward::StepRecord| {
-            let value = step.json.as_deref().and_then(|it| serde_json::from_str::<Value>(it).ok());
-            let (name, key, done) = (step.name, step.downstream_key, step.json.is_some());
-            json!({"name": name, "downstream_key": key, "done": done, "value": value})
-        };
-        fields.push(("steps", steps.map(describe).collect()));
-    }
     fields
+}
+
+/// A gateway knows a step by the step's own downstream key, and not by the record's.
+pub(crate) fn steps(record: &Record, with_values: bool, terminal: &Terminal) -> Fields {
+    let for_people = |StepRecord { name, downstream_key, json, .. }| {
+        let end = match json {
+            Some(json) if with_values => format!("returned {json}"),
+            Some(_) => "is done".into(),
+            None => "was cut off".into(),
+        };
+        ("step", format!("{name} (downstream key {downstream_key}) {end}").into())
+    };
+    let for_scripts = |StepRecord { name, downstream_key, json, .. }| {
+        let mut step =
+            json!({"name": name, "downstream_key": downstream_key, "done": json.is_some()});
+        if let Some(json) = json.filter(|_| with_values) {
+            step["value"] = serde_json::from_str(&json).unwrap_or_default();
+        }
+        step
+    };
+    match record.steps() {
+        steps if steps.is_empty() || !terminal.json => steps.into_iter().map(for_people).collect(),
+        steps => vec![("steps", steps.into_iter().map(for_scripts).collect())],
+    }
 }
 
 fn result(bytes: &[u8], form: Option<Form>, terminal: &Terminal) -> Fields {

@@ -2,15 +2,19 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::future::poll_fn;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use onceward_core::callback::with_contained_waker;
-use onceward_core::{Caller, Expect, Result, Swap, Swapped, TenantName, Version, Write, rules};
+use onceward_core::{
+    Caller, ErrorKind, Expect, Result, Swap, Swapped, TenantName, Version, Write, rules,
+};
 
 use crate::claim::{self, Ownership};
 use crate::op::block_on;
 use crate::shutdown::delay;
+use crate::store::Sent;
 use crate::tables::refuse_reentry;
 use crate::{Claim, Cursor, Record, Status, Store, Tenant};
 
@@ -59,6 +63,8 @@ pub struct Reconciler {
     /// What is left of the page that was read last, and where the listing goes on.
     due: VecDeque<Record>,
     after: Option<Cursor>,
+    /// A key that is being marked as reported. It is kept here, so that a dropped call loses no report.
+    reporting: Option<(Sent, Record)>,
     listing_took: Duration,
     /// When the last listing ended, and how long to rest from then.
     rest: Option<(Instant, Duration)>,
@@ -70,7 +76,8 @@ pub enum Work {
     /// The key is yours. An earlier attempt may have done some or all of the work.
     Finish(Claim),
     /// The key has used up its attempts. It is reported once, by one replica, and stays abandoned
-    /// until it is [resolved](Store::resolve), retried by a client, or expires.
+    /// until it is [resolved](Store::resolve), retried by a client, or expires. A crash just then
+    /// can lose the report, so alert on [`Stats::keys_in_doubt`](crate::Stats::keys_in_doubt) too.
     GivenUp(Record),
 }
 
@@ -89,6 +96,7 @@ impl Store {
             handed_out: Vec::new(),
             due: VecDeque::new(),
             after: None,
+            reporting: None,
             listing_took: Duration::ZERO,
             rest: None,
         }
@@ -141,7 +149,7 @@ impl Reconciler {
     /// # Errors
     /// [`Closed`](crate::ErrorKind::Closed) once the store is closing. After any other error you may
     /// call it again: it first rests for its interval, or goes on to the next key if one did not
-    /// decrypt.
+    /// decrypt or was refused by a quota.
     pub async fn next(&mut self) -> Result<Work> {
         self.next_as(Caller::Async).await
     }
@@ -154,6 +162,9 @@ impl Reconciler {
     async fn next_as(&mut self, caller: Caller) -> Result<Work> {
         refuse_reentry(caller)?;
         loop {
+            if let Some(work) = self.finish_reporting().await? {
+                return Ok(work);
+            }
             self.store.0.open_claims.check()?;
             self.handed_out.retain(|claim| claim.upgrade().is_some_and(|it| !it.has_ended()));
             let is_resting = self.rest.is_some_and(|(since, rest)| since.elapsed() < rest);
@@ -175,6 +186,8 @@ impl Reconciler {
             match found {
                 Ok(Some(work)) => return Ok(work),
                 Ok(None) => {}
+                // One tenant's quota must not keep the listing from the others' keys.
+                Err(error) if error.kind() == ErrorKind::QuotaExceeded => return Err(error),
                 Err(error) => {
                     self.due.clear();
                     self.end_listing();
@@ -225,9 +238,20 @@ impl Reconciler {
         let mut reported = abandoned.with_extras(|extras| extras.is_reported = true);
         reported.version = Version::first(store.mint_token_after(listed));
         let mark = Swap::new(Expect::Version(listed.version), Write::Restore(reported.clone()));
-        let Swapped::Applied(_) = store.swap(mark, caller).await? else { return Ok(None) };
-        store.note_given_up(&listed.id);
-        store.decrypted(Record::new(reported, record.read_at)).map(Work::GivenUp).map(Some)
+        self.reporting = Some((store.send(mark, caller), Record::new(reported, record.read_at)));
+        Ok(None)
+    }
+
+    async fn finish_reporting(&mut self) -> Result<Option<Work>> {
+        let (store, Some((sent, _))) = (&self.store.0, &mut self.reporting) else {
+            return Ok(None);
+        };
+        let swapped = poll_fn(|context| sent.poll(store, context)).await;
+        let (Some((_, record)), Swapped::Applied(_)) = (self.reporting.take(), swapped?) else {
+            return Ok(None);
+        };
+        store.note_given_up(&record.inner.id);
+        store.decrypted(record).map(Work::GivenUp).map(Some)
     }
 }
 

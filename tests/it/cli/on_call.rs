@@ -127,17 +127,25 @@ fn a_result_of_the_wrong_form_is_refused_before_any_key_changes() {
 fn filters_choose_abandoned_keys_and_a_dry_run_changes_nothing() {
     let scene = Scene::with_each_form();
     let before = files_in(&scene.store);
-    assert_eq!(scene.run("resolve,--tenant,api,--forget,--dry-run,--json").json().len(), 2);
+    assert_eq!(
+        scene
+            .run("resolve,--tenant,api,--forget,--even-with-progress,--dry-run,--json")
+            .json()
+            .len(),
+        2
+    );
     assert!(files_in(&scene.store) == before);
     scene.run("resolve,--forget,--yes").assert_failed(2, "required");
-    scene.run("resolve,--tenant,api,--forget").assert_failed(6, "2 keys are abandoned");
+    scene
+        .run("resolve,--tenant,api,--forget,--even-with-progress")
+        .assert_failed(6, "2 keys are abandoned");
     scene.run("resolve,--tenant,apo,--forget,--yes").assert_failed(3, "no unfinished key");
     scene.run("resolve,--status,completed,--forget,--yes").assert_failed(2, "never replaced");
 
     let service = scene.open(Store::builder().admin_socket(true));
     let running = claimed(claim(&service.tenant("api").unwrap(), "running"));
     assert_eq!(
-        scene.run("resolve,--tenant,api,--forget,--yes,--json").json()[0]["resolved_keys"],
+        scene.run("resolve,--tenant,api,--forget,--even-with-progress,--yes,--json").json()[0]["resolved_keys"],
         2
     );
     running.complete("").blocking().unwrap();
@@ -165,7 +173,7 @@ fn a_listed_key_gets_its_own_result_unless_it_has_changed_since() {
     resolve(&[&lines[..], &["{".into()]].concat(), common).assert_failed(2, "line 4: EOF");
     resolve(&[format!("[{}]", lines.join(","))], common).assert_failed(1, "JSON array");
     resolve(&lines, "--complete,--raw").assert_failed(2, "has no result");
-    resolve(&lines, "--forget").assert_failed(2, "has a result");
+    resolve(&lines, "--forget,--even-with-progress").assert_failed(2, "has a result");
     assert_eq!(scene.in_doubt(), 3);
 
     resolve(&lines, common).assert_failed(7, "1 keys had changed");
@@ -188,4 +196,33 @@ fn an_export_for_format_1_has_no_field_that_format_1_lacks() {
     let has_new_field = |line: &Value| ["label", "request"].iter().any(|it| line.get(it).is_some());
     assert_eq!(scene.run("export").json().into_iter().filter(has_new_field).count(), 4);
     assert_eq!(scene.run("export,--format-1").json().into_iter().filter(has_new_field).count(), 0);
+}
+
+#[test]
+fn a_listing_shows_the_keys_that_steps_sent_and_such_work_is_not_forgotten_in_bulk() {
+    let scene = Scene::with_each_form();
+    let listed = scene.run("list,--unfinished,--form,typed,--json").json().remove(0);
+    let record = scene.open(Store::builder()).tenant("api").unwrap().get("typed stuck").blocking();
+    let sent = &record.unwrap().unwrap().steps()[0].downstream_key;
+    assert_eq!(listed["steps"][0], json!({"name": "charge", "downstream_key": sent, "done": true}));
+    scene.run("resolve,--tenant,api,--forget,--yes").assert_failed(2, "--even-with-progress");
+    assert_eq!(scene.in_doubt(), 3);
+}
+
+#[test]
+fn null_is_a_result_and_an_owner_that_went_on_after_the_listing_is_left_alone() {
+    let scene = Scene::new();
+    let tenant = scene.open(Store::builder().admin_socket(true)).tenant("shop").unwrap();
+    let running = claimed(claim(&tenant, "running"));
+    let mut lines = scene.run("list,--unfinished,--json").json();
+    drop(running);
+    lines.iter_mut().for_each(|line| line["result"] = Value::Null);
+    std::fs::write(scene.path("keys"), format!("{}\n{}", lines[0], lines[1])).unwrap();
+    let resolve =
+        format!("resolve,--from,{},--complete,--typed,--result,1,-y", scene.path("keys").display());
+    scene.run(&resolve).assert_failed(7, "1 keys had changed");
+    assert_eq!(
+        ["stuck", "running"].map(|key| result_of(&tenant, key)),
+        [Some(b"null".into()), None]
+    );
 }

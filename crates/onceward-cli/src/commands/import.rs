@@ -27,7 +27,7 @@ pub(super) fn import(import: Import, terminal: &Terminal) -> Result<()> {
     if run.bad_lines == 0 {
         run.destination.create()?;
     }
-    let Run { records, rows, bad_lines, progress, .. } = run;
+    let Run { records, rows, not_decrypted, bad_lines, progress, .. } = run;
     drop(progress);
     let mut fields = vec![
         ("inserted", json!(records.inserted)),
@@ -41,8 +41,12 @@ pub(super) fn import(import: Import, terminal: &Terminal) -> Result<()> {
             ("rows_already_present", json!(rows.present)),
         ]);
     }
+    fields.extend((not_decrypted > 0).then(|| ("not_decrypted", json!(not_decrypted))));
     terminal.show(fields)?;
     match bad_lines {
+        0 if not_decrypted > 0 && import.location.key_file.is_some() => Err(Exit::Partial.because(format!(
+            "{not_decrypted} values did not decrypt, and still need the key that their lines name"
+        ))),
         0 => Ok(()),
         _ => Err(Exit::Partial
             .because("mend the bad lines and import the file again: no key is overwritten")),
@@ -96,6 +100,7 @@ struct Run<'a> {
     batch_bytes: u64,
     records: Counts,
     rows: Counts,
+    not_decrypted: u64,
     bad_lines: u64,
 }
 
@@ -108,6 +113,7 @@ impl<'a> Run<'a> {
             batch_bytes: 0,
             records: Counts::default(),
             rows: Counts::default(),
+            not_decrypted: 0,
             bad_lines: 0,
         }
     }
@@ -154,12 +160,13 @@ impl<'a> Run<'a> {
     fn insert(&mut self, batch: &[(u64, Item)]) -> Result<()> {
         let Some((first_number, first)) = batch.first() else { return Ok(()) };
         match self.destination.call(|| request(batch)) {
-            Ok(Response::Imported { inserted, present, expired }) => {
+            Ok(Response::Imported { inserted, present, expired, not_decrypted }) => {
                 let counts =
                     if row_tenant(first).is_some() { &mut self.rows } else { &mut self.records };
                 counts.inserted += inserted;
                 counts.present += present;
                 counts.expired += expired;
+                self.not_decrypted += not_decrypted;
             }
             Ok(_) => return Err(wrong_answer()),
             Err(failure) if !failure.is_usage() => return Err(failure),

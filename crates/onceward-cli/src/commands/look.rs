@@ -23,10 +23,16 @@ pub(super) fn get(key: &Key, show_result: bool, terminal: &Terminal) -> Result<(
         Err(_) if !show_result => Record::from(found.clone()),
         decrypted => decrypted?,
     };
+    // What does not decrypt is as long as it is stored.
+    let (result, progress) = match record.is_readable() {
+        true => (record.result(), record.progress()),
+        false => (found.0.result(), found.0.progress()),
+    };
     fields.extend([
-        ("result_bytes", json!(record.result().map(<[u8]>::len))),
-        ("progress_bytes", json!(record.progress().map(<[u8]>::len))),
+        ("result_bytes", json!(result.map(<[u8]>::len))),
+        ("progress_bytes", json!(progress.map(<[u8]>::len))),
     ]);
+    fields.extend(describe::steps(&record, show_result, terminal));
     if show_result {
         fields.extend(describe::contents(&record, Form::of(&found), terminal));
     }
@@ -35,6 +41,7 @@ pub(super) fn get(key: &Key, show_result: bool, terminal: &Terminal) -> Result<(
 
 pub(super) fn list(list: List, terminal: &Terminal) -> Result<()> {
     let target = Target::reach(&list.location, Access::Read)?;
+    let settings = settings(&list.location)?;
     let limit = match list.limit {
         Some(0) => usize::MAX,
         None if terminal.json => usize::MAX,
@@ -48,7 +55,12 @@ pub(super) fn list(list: List, terminal: &Terminal) -> Result<()> {
                 note("There are more. Raise --limit, or pass --limit 0 for all.");
                 return Ok(());
             }
-            rows.push(describe::summary(&found, terminal));
+            let mut row = describe::summary(&found, terminal);
+            if terminal.json && found.0.progress().is_some() {
+                let record = internal::decrypt(&settings, found).into_iter();
+                row.extend(record.flat_map(|record| describe::steps(&record, false, terminal)));
+            }
+            rows.push(row);
             listed += 1;
         }
         // A table is aligned in memory, so a long listing comes as several.

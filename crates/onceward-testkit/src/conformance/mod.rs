@@ -42,7 +42,7 @@ macro_rules! conformance_tests {
             claims::bad_input_changes_nothing,
             claims::an_oversized_result_is_never_silent,
             batches::each_item_gets_its_own_answer,
-            batches::ten_thousand_keys_fit_and_racing_batches_share_none,
+            batches::racing_batches_share_no_key,
             batches::a_batch_takes_the_options_of_a_claim,
             batches::a_typed_batch_reports_on_each_message,
             batches::an_atomic_call_commits_once_or_is_unsupported,

@@ -9,6 +9,7 @@ use onceward::internal::block_on;
 use onceward::{Claim, ErrorKind, Failure, Outcome, Reconciler, Status, Store, Tenant, Work};
 
 use super::claims::{assert_completed, claim, one_of_each};
+use super::records::all_pages;
 use super::{LONG, Open, SHORT};
 use crate::{claimed, fingerprint, poll_once, recovered};
 
@@ -138,7 +139,7 @@ pub fn a_reconciler_backs_off_and_gives_up_once(open: Open<'_>) {
         matches!(reconciler.next_blocking(), Ok(Work::GivenUp(record)) if record.attempt() == 3)
     );
     assert!(finds_nothing(&mut reconciler) && finds_nothing(&mut eager(&tenant).max_attempts(3)));
-    let after = tenant.unfinished(LONG, None).blocking().unwrap().records.remove(0);
+    let (_, after) = all_pages(|after| tenant.unfinished(LONG, after)).pop_first().unwrap();
     assert_eq!((after.status(), after.expires_at()), (Status::Abandoned, before.expires_at()));
     assert_eq!(recovered(claim(&tenant, "key")).attempt(), 4);
 }

@@ -90,7 +90,7 @@ pub enum Response {
     Counted { records: u64, rows: u64, skipped: u64 },
     Tenants(Vec<TenantUsage>),
     HasRows(bool),
-    Imported { inserted: u64, present: u64, expired: u64 },
+    Imported { inserted: u64, present: u64, expired: u64, not_decrypted: u64 },
 }
 
 impl Response {
@@ -104,8 +104,12 @@ impl Response {
 /// Carries out a request, on this thread.
 pub fn execute(store: &Store, request: Request, progress: Progress) -> Result<Response> {
     let counted = |records, rows| Response::Counted { records, rows, skipped: 0 };
-    let imported =
-        |Imported { inserted, present, expired }| Response::Imported { inserted, present, expired };
+    let imported = |Imported { inserted, present, expired, not_decrypted }| Response::Imported {
+        inserted,
+        present,
+        expired,
+        not_decrypted,
+    };
     Ok(match request {
         Request::Stats => Response::Stats {
             counts: store.0.counters.read(),

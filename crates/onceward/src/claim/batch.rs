@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use onceward_core::rules::Action;
+use onceward_core::rules::{Action, Verdict};
 use onceward_core::{BoxFuture, Caller, Error, ErrorKind, Fingerprint, Result, Swapped};
 
 use super::contest::Contest;
@@ -19,7 +19,8 @@ use crate::store::Shared;
 use crate::tables::refuse_reentry;
 use crate::{Op, Store, Tenant};
 
-const ITEMS_MAX: usize = 100_000;
+/// A shared backend must renew all of a batch's leases for as long as its handler runs.
+const ITEMS_MAX: usize = 20_000;
 /// On a shared backend each write has a time-out, so only this many are sent at once.
 const SHARED_WINDOW: usize = 1024;
 
@@ -36,7 +37,7 @@ fn window(store: &Shared) -> usize {
 }
 
 impl Tenant {
-    /// Claims up to 100,000 keys together, and gives each its own answer, in order.
+    /// Claims up to 20,000 keys together, and gives each its own answer, in order.
     ///
     /// An embedded store needs one sync for the new keys. A shared backend needs a request for every
     /// 64. Of two equal keys the first wins, and the second never waits for it.
@@ -69,7 +70,7 @@ impl Tenant {
         ClaimManyOp { store: self.store.clone(), claims, options: Options::default() }
     }
 
-    /// Stores the successes of up to 100,000 of this tenant's claims together, and gives each its
+    /// Stores the successes of up to 20,000 of this tenant's claims together, and gives each its
     /// own answer, in order. See [`claim_many`](Self::claim_many).
     ///
     /// # Errors
@@ -113,6 +114,7 @@ impl ClaimManyOp {
     }
 
     /// See [`ClaimOp::lease`].
+    /// A batch that may [`wait`](Self::wait) has a lease that is longer by that time.
     pub fn lease(self, lease: Duration) -> Self {
         Self { options: Options { lease: Some(lease), ..self.options }, ..self }
     }
@@ -194,13 +196,18 @@ impl Batch {
         claims: impl Iterator<Item = Result<ClaimOp>>,
         format_1: impl Fn(usize) -> Option<Fingerprint>,
     ) -> (Vec<Result<Answer>>, Vec<Repeat>) {
+        // A claim that is won at once must outlast the waiting for others.
+        let Options { lease, wait, .. } = self.options;
+        let lease = lease.map(|it| if it.is_zero() { it } else { it.saturating_add(wait) });
         let contest = |claim: Result<ClaimOp>| {
-            ClaimOp { options: self.options, ..claim? }.contest(Caller::Async, self.take_over)
+            ClaimOp { options: Options { lease, ..self.options }, ..claim? }
+                .contest(Caller::Async, self.take_over)
         };
         let mut contests: Vec<_> = claims.map(contest).map(Some).collect();
         let repeats = repeats_in(&contests);
         let repeated: Vec<_> = repeats.iter().map(|repeat| contests[repeat.index].take()).collect();
-        let mut answers: Vec<Option<Result<Answer>>> = contests.iter().map(|_| None).collect();
+        let mut undelivered = Undelivered(contests.iter().map(|_| None).collect());
+        let answers = &mut undelivered.0;
         let decide = |index, mut contest: Contest, answered| -> Deciding {
             let format_1 = format_1(index);
             (
@@ -241,20 +248,49 @@ impl Batch {
                 }
             }
         }
-        finish_all(deciding, window(store), &mut answers).await;
+        finish_all(deciding, window(store), answers).await;
 
         // Only now, so that the first of equal keys wins whatever order a server takes them in.
         let mut deciding = Vec::new();
         for (repeat, contest) in repeats.iter().zip(repeated) {
             let Some(Ok(mut contest)) = contest else { continue };
-            contest.wait = Duration::ZERO;
-            deciding.push(decide(repeat.index, contest, None));
+            // Asking the store could make it take the key over from its own batch.
+            if let Some(first) = claim_in(&answers[repeat.first]) {
+                let held = Arc::new(first.ownership().claimed.clone());
+                let (fingerprint, now) = (contest.request.fingerprint, held.written_at);
+                let verdict = if held.fingerprint.matches(fingerprint) {
+                    Verdict::Busy
+                } else {
+                    Verdict::Mismatch
+                };
+                let answer = Answer::of(verdict, held, now, store);
+                contest.count(&answer);
+                answers[repeat.index] = Some(answer);
+            } else {
+                contest.wait = Duration::ZERO;
+                deciding.push(decide(repeat.index, contest, None));
+            }
         }
-        finish_all(deciding, window(store), &mut answers).await;
-        (
-            answers.into_iter().map(|answer| answer.expect("each item was answered")).collect(),
-            repeats,
-        )
+        finish_all(deciding, window(store), answers).await;
+        (answers.drain(..).map(|answer| answer.expect("each item was answered")).collect(), repeats)
+    }
+}
+
+/// A batch's answers so far. If the batch is dropped, no work was done under its claims.
+struct Undelivered(Vec<Option<Result<Answer>>>);
+
+impl Drop for Undelivered {
+    fn drop(&mut self) {
+        self.0.iter().filter_map(claim_in).for_each(|it| it.ownership().leave(Action::Release));
+    }
+}
+
+fn claim_in(answer: &Option<Result<Answer>>) -> Option<&Claim> {
+    match answer {
+        Some(Ok(Answer::Outcome(Outcome::Claimed(claim) | Outcome::Recovered(claim)))) => {
+            Some(claim)
+        }
+        _ => None,
     }
 }
 

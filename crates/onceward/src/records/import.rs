@@ -22,6 +22,8 @@ pub struct Imported {
     pub present: u64,
     /// Records whose time was over.
     pub expired: u64,
+    /// Of all these, the records that stay encrypted as they came, because no key decrypted them.
+    pub not_decrypted: u64,
 }
 
 impl Record {
@@ -112,6 +114,7 @@ impl Store {
                 };
                 let inserts: Vec<_> = window.iter().map(insert).collect();
                 for (record, insert) in window.iter().zip(inserts) {
+                    imported.not_decrypted += u64::from(record.encrypted_with().is_some());
                     match insert.await? {
                         Swapped::Applied(now) if record.expires_at() <= now => {
                             imported.expired += 1

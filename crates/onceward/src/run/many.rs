@@ -19,7 +19,7 @@ use crate::tables::refuse_reentry;
 use crate::{Attempt, ClaimOp, Tenant};
 
 impl Tenant {
-    /// [`run`](Self::run) for a batch of up to 100,000 keys and their messages.
+    /// [`run`](Self::run) for a batch of up to 20,000 keys and their messages.
     ///
     /// The handler is called once, with the new messages in order, unless there is none. It returns
     /// a result for each; if their number is wrong, all are in doubt. Then each message of the batch
@@ -109,6 +109,7 @@ where
     }
 
     /// See [`ClaimOp::lease`].
+    /// A batch that may [`wait`](Self::wait) has a lease that is longer by that time.
     pub fn lease(self, lease: Duration) -> Self {
         Self { options: Options { lease: Some(lease), ..self.options }, ..self }
     }

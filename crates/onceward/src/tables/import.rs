@@ -19,15 +19,17 @@ impl Tenant {
     /// Inserts the rows that are absent, in one transaction. Like [`import`](crate::Store::import),
     /// it encrypts what it can read with the current key, and keeps other ciphertext as it is.
     pub(crate) fn import_rows(&self, mut rows: Vec<StoredRow>) -> Op<Imported> {
-        let encryption = &self.store.0.encryption;
+        let (encryption, mut not_decrypted) = (&self.store.0.encryption, 0);
         for row in &mut rows {
             let place = RowPlace { table: &row.table, id: self.name.id(&row.key) };
             if let Ok(plain) = encryption.decrypt_row(&place, &row.value) {
                 row.value = (*encryption.encrypt_row(&place, &plain)).into();
+            } else {
+                not_decrypted += 1;
             }
         }
         self.on_tables(Access::Write, move |transaction| -> Result<_> {
-            let mut imported = Imported::default();
+            let mut imported = Imported { not_decrypted, ..Imported::default() };
             for StoredRow { table, key, value } in &rows {
                 if transaction.get(table, key)?.is_some() {
                     imported.present += 1;

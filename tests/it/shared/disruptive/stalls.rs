@@ -135,3 +135,19 @@ async fn fifty_thousand_held_claims_stay_held_and_disturb_nobody() {
         }
     }
 }
+
+#[test]
+#[ignore = "needs servers"]
+fn the_largest_batch_fits_the_default_lease_and_time_out() {
+    let (lease, timeout) = (Duration::from_secs(10), Duration::from_secs(5));
+    for server in [Server::Postgres, Server::Sqlx, Server::Redis, Server::Cluster] {
+        let store = server.connect_with_lease(
+            &server.url(),
+            &namespace(),
+            Store::builder(),
+            timeout,
+            lease,
+        );
+        crate::batches::check_the_largest_batch(&store.blocking().unwrap());
+    }
+}

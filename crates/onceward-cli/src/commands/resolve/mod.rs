@@ -4,7 +4,7 @@ mod plan;
 mod result;
 
 use onceward::ErrorKind;
-use onceward::internal::Request;
+use onceward::internal::{self, Request};
 use plan::Plan;
 use serde_json::json;
 
@@ -20,7 +20,7 @@ pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
     let builder = settings(&resolve.location)?;
     let builder = resolve.ttl.into_iter().fold(builder, |builder, ttl| builder.ttl(ttl));
     let access = if resolve.dry_run { Access::Read } else { Access::Write };
-    let target = Target::reach_with(&resolve.location, access, builder)?;
+    let target = Target::reach_with(&resolve.location, access, builder.clone())?;
     match (resolve.tenant.as_ref().zip(resolve.key.as_ref()), &resolve.from) {
         (Some((tenant, key)), _) => {
             let found = target.find(tenant, &key_bytes(key, resolve.base64)?)?;
@@ -37,8 +37,18 @@ pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
     if plan.keys.is_empty() && plan.changed == 0 {
         return Err(Exit::NotFound.because("no unfinished key matches"));
     }
+    // A service has its own keys.
+    if matches!(target, Target::Opened(_)) && !resolve.forget {
+        for (found, _) in plan.keys.values() {
+            internal::decrypt(&builder, found.clone())?;
+        }
+    }
 
+    let has_progress = plan.keys.values().any(|(found, _)| found.0.progress().is_some());
     let (outcome, effect) = match (resolve.forget, resolve.fail) {
+        (true, _) if has_progress => {
+            ("forgotten", "A retry will run all the work, saved steps too")
+        }
         (true, _) => ("forgotten", "A retry will run the work"),
         (_, true) => ("failed", "Retries will replay the refusal"),
         _ => ("completed", "Retries will replay the success"),

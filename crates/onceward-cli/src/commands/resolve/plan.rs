@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use onceward::internal::{Settlement, Snapshot};
 use onceward_core::{Blob, RecordId};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::result;
@@ -26,11 +26,19 @@ struct Listed {
     tenant: String,
     key: Option<String>,
     key_base64: Option<String>,
+    status: Option<String>,
     attempt: Option<u32>,
+    has_progress: Option<bool>,
     downstream_key: Option<String>,
     /// A string is the result's text. Any other JSON is the result itself.
+    #[serde(default, deserialize_with = "null_too")]
     result: Option<Box<RawValue>>,
     result_base64: Option<String>,
+}
+
+/// `null` is the result of a handler that returns nothing.
+fn null_too<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Deserialize::deserialize(json).map(Some)
 }
 
 pub(super) struct Plan<'a> {
@@ -60,7 +68,14 @@ impl<'a> Plan<'a> {
     pub(super) fn add(&mut self, found: Snapshot, own_result: Option<Blob>) -> Result<()> {
         let id = found.0.id.clone();
         self.bytes += found.0.usage().bytes + own_result.as_ref().map_or(0, |it| it.len() as u64);
+        let must_be_unbegun = self.resolve.key.is_none() && !self.resolve.even_with_progress;
         let settlement = match own_result.or(self.common_result.clone()) {
+            None if self.resolve.forget && found.0.progress().is_some() && must_be_unbegun => {
+                return Err(Exit::Usage.because(format!(
+                    "{id:?} has saved steps or progress, so some of its work may have happened. \
+                     See `get`, and pass --even-with-progress if all of it may run again"
+                )));
+            }
             None if self.resolve.forget => Settlement::Forget,
             Some(_) if self.resolve.forget => {
                 let message = format!("{id:?} has a result, so its work happened: use --complete");
@@ -120,8 +135,13 @@ impl<'a> Plan<'a> {
             let own = own.map_err(bad)?.map(|bytes| result::encode(self.resolve, &bytes));
             let own = own.transpose().map_err(bad)?;
             // What the operator found out about one attempt does not hold for a later one.
-            let is_as_listed = |Snapshot(record, _): &Snapshot| {
+            let is_as_listed = |found @ Snapshot(record, _): &Snapshot| {
                 record.unfinished().is_some()
+                    && listed
+                        .status
+                        .as_ref()
+                        .is_none_or(|it| it.eq_ignore_ascii_case(Status::of(found).name()))
+                    && listed.has_progress.is_none_or(|it| it == record.progress().is_some())
                     && listed.attempt.is_none_or(|attempt| attempt == record.attempt)
                     && (listed.downstream_key.is_none()
                         || listed.downstream_key == record.downstream_key())
@@ -130,7 +150,7 @@ impl<'a> Plan<'a> {
                 Some(found) => self.add(found, own)?,
                 None => {
                     self.changed += 1;
-                    note(&format!("line {number}: the key is finished, gone, or in a new attempt"));
+                    note(&format!("line {number}: the key has changed since it was listed"));
                 }
             }
         }
