@@ -278,11 +278,25 @@ fn keys_rotate_and_an_import_with_the_keys_encrypts_everything_anew() {
     assert_eq!(old.found_in(path("new")), "");
     let lacking = key_file(root.path(), &[CURRENT]);
     tool([&"import", &path("half"), &path("export"), &"--key-file", &lacking])
-        .assert_failed(7, "10 values did not decrypt");
+        .assert_failed(7, "9 values did not decrypt");
     let store = with_key(CURRENT).open(path("new")).unwrap();
     new.assert_readable_in(&store);
     assert_eq!(row(&store, "clear").unwrap().unwrap(), old.0.as_bytes());
     assert_eq!(row(&store, "earlier").unwrap().unwrap(), new.0.as_bytes());
+}
+
+#[test]
+fn no_nonce_repeats_within_or_across_openings() {
+    let nonces_of_one_opening = |_| {
+        let store = with_key(CURRENT).in_memory().unwrap();
+        fill(&store.tenant("shop").unwrap(), 0..500, b"");
+        let records = store.export(None).blocking().unwrap().records.into_iter();
+        records.map(|it| onceward::internal::Snapshot::from(it).0.payload()[..12].to_vec())
+    };
+    assert_eq!(
+        std::collections::BTreeSet::from_iter((0..2).flat_map(nonces_of_one_opening)).len(),
+        1000
+    );
 }
 
 #[test]

@@ -42,6 +42,11 @@ impl Blob {
         }
         Self(bytes)
     }
+
+    /// The bytes, to change in place. They are copied first if they are shared.
+    pub fn make_mut(&mut self) -> &mut [u8] {
+        Arc::make_mut(&mut self.0)
+    }
 }
 
 impl Deref for Blob {

@@ -238,12 +238,11 @@ impl Batch {
                 bidders.into_iter().zip(store.send_many(swaps, self.caller))
             {
                 let swapped = poll_fn(|context| sent.poll(store, context)).await;
-                let Some(Ok(mut contest)) = slot.take() else { continue };
-                if let Ok(Swapped::Applied(at)) = swapped {
-                    let answer = Ok(Answer::Outcome(contest.won(at)));
+                if let (Some(Ok(contest)), Ok(Swapped::Applied(at))) = (&mut *slot, &swapped) {
+                    let answer = Ok(Answer::Outcome(contest.won(*at)));
                     contest.count(&answer);
                     answers[index] = Some(answer);
-                } else {
+                } else if let Some(Ok(contest)) = slot.take() {
                     deciding.push(decide(index, contest, Some(swapped)));
                 }
             }

@@ -4,12 +4,13 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use chacha20poly1305::{AeadInOut, KeyInit, XChaCha20Poly1305};
-use onceward_core::{Error, ErrorKind, KeyId, Result, Token};
+use aes::Aes256;
+use aes_gcm_siv::{AeadInOut, AesGcmSiv, KeyInit};
+use onceward_core::{Blob, Error, ErrorKind, KeyId, Result};
 use sha2::{Digest, Sha256};
 use zeroize::Zeroizing;
 
-use super::{NONCE_BYTES, TAG_BYTES};
+use super::{NONCE_BYTES, Nonce, TAG_BYTES};
 
 const FILE_BYTES_MAX: usize = 64 << 10;
 
@@ -25,14 +26,14 @@ pub struct Keyring {
 
 struct Key {
     id: KeyId,
-    cipher: XChaCha20Poly1305,
+    cipher: AesGcmSiv<Aes256>,
 }
 
 impl Key {
     fn new(key: &[u8; 32]) -> Arc<Self> {
         let digest = Sha256::new_with_prefix("onceward key id").chain_update(key).finalize();
         let id = KeyId(std::array::from_fn(|index| digest[index]));
-        Arc::new(Self { id, cipher: XChaCha20Poly1305::new(key.into()) })
+        Arc::new(Self { id, cipher: AesGcmSiv::new(key.into()) })
     }
 }
 
@@ -99,30 +100,21 @@ impl Keyring {
     }
 
     /// The nonce, the ciphertext and the tag.
-    ///
-    /// Nonces of 192 bits can be random for any number of records. Unlike a counter's, they also
-    /// stay apart when a process is forked or a virtual machine is restored.
-    pub(super) fn encrypt(&self, context: &[u8], plain: &[u8], unique: Token) -> Vec<u8> {
-        let mut nonce = [0; NONCE_BYTES];
-        // A claim must be able to end, so the token keeps the nonce unique if the system fails.
-        let _ = getrandom::fill(&mut nonce);
-        nonce.iter_mut().zip(unique.0).for_each(|(byte, of_token)| *byte ^= of_token);
-        let mut sealed = Vec::with_capacity(NONCE_BYTES + plain.len() + TAG_BYTES);
-        sealed.extend_from_slice(&nonce);
-        sealed.extend_from_slice(plain);
-        let body = (&mut sealed[NONCE_BYTES..]).into();
-        let tag = self.keys[0].cipher.encrypt_inout_detached(&nonce.into(), context, body);
-        sealed.extend_from_slice(&tag.expect("the cipher takes up to 256 GiB"));
+    pub(super) fn encrypt(&self, context: &[u8], plain: &[u8], nonce: Nonce) -> Blob {
+        let mut sealed = Blob::concat(&[&nonce, plain, &[0; TAG_BYTES]]);
+        let (body, tag) = sealed.make_mut()[NONCE_BYTES..].split_at_mut(plain.len());
+        let made = self.keys[0].cipher.encrypt_inout_detached(&nonce.into(), context, body.into());
+        tag.copy_from_slice(&made.expect("the cipher takes up to 64 GiB"));
         sealed
     }
 
     /// `None` unless `sealed` was encrypted with that key, for that context.
-    pub(super) fn decrypt(&self, id: KeyId, context: &[u8], sealed: &[u8]) -> Option<Vec<u8>> {
+    pub(super) fn decrypt(&self, id: KeyId, context: &[u8], sealed: &[u8]) -> Option<Blob> {
         let cipher = &self.keys.iter().find(|key| key.id == id)?.cipher;
         let (nonce, rest) = sealed.split_first_chunk::<NONCE_BYTES>()?;
         let (body, tag) = rest.split_last_chunk::<TAG_BYTES>()?;
-        let mut plain = body.to_vec();
-        let buffer = plain.as_mut_slice().into();
+        let mut plain = Blob::from(body);
+        let buffer = plain.make_mut().into();
         cipher.decrypt_inout_detached(nonce.into(), context, buffer, tag.into()).ok()?;
         Some(plain)
     }

@@ -6,20 +6,22 @@ mod keyring;
 use std::borrow::Cow;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 #[cfg(feature = "encryption")]
 pub use keyring::Keyring;
 #[cfg(not(feature = "encryption"))]
 pub(crate) use keyring::Keyring;
 use onceward_core::{
-    Blob, Error, ErrorKind, KeyId, Record, RecordId, Result, RowValue, State, TokenMint, Write,
-    random_u64,
+    Blob, Error, ErrorKind, KeyId, Record, RecordId, Result, RowValue, State, Write, random_u64,
 };
 
-const NONCE_BYTES: usize = 24;
+const NONCE_BYTES: usize = 12;
 const TAG_BYTES: usize = 16;
 /// How much longer a ciphertext is than its plaintext.
 pub(crate) const OVERHEAD_BYTES: usize = NONCE_BYTES + TAG_BYTES;
+
+type Nonce = [u8; NONCE_BYTES];
 
 /// What a ciphertext stands for. The numbers are part of the stored format.
 #[derive(Clone, Copy)]
@@ -42,15 +44,36 @@ fn context(purpose: Purpose, table: &str, id: &RecordId) -> Vec<u8> {
     [&[purpose as u8, table.len() as u8], table.as_bytes(), id.as_bytes()].concat()
 }
 
+/// Counts up from a random start, which spares each value a call to the system.
+///
+/// Two copies of a process, after a fork or a restored snapshot, repeat each other's nonces. That
+/// would break most ciphers. AES-GCM-SIV then reveals only that one key got the same value twice.
+struct Nonces {
+    start: u128,
+    used: AtomicU64,
+}
+
+impl Nonces {
+    fn new() -> Result<Self> {
+        let start = u128::from(random_u64()?) << 64 | u128::from(random_u64()?);
+        Ok(Self { start, used: AtomicU64::new(0) })
+    }
+
+    fn next(&self) -> Nonce {
+        let number = self.start.wrapping_add(self.used.fetch_add(1, Relaxed).into()).to_le_bytes();
+        std::array::from_fn(|index| number[index])
+    }
+}
+
 /// A store's encryption. Without a keyring it changes nothing, and refuses all ciphertext.
 pub(crate) struct Encryption {
     keyring: Option<Keyring>,
-    nonces: TokenMint,
+    nonces: Nonces,
 }
 
 impl Encryption {
     pub(crate) fn new(keyring: Option<Keyring>) -> Result<Self> {
-        Ok(Self { keyring, nonces: TokenMint::new(random_u64()?) })
+        Ok(Self { keyring, nonces: Nonces::new()? })
     }
 
     pub(crate) fn is_on(&self) -> bool {
@@ -75,7 +98,7 @@ impl Encryption {
             return record;
         }
         let Ok(encrypted) = convert(record, Some(keyring.current()), |context, plain| {
-            Ok::<_, Infallible>(keyring.encrypt(context, plain, self.nonces.mint()))
+            Ok::<_, Infallible>(keyring.encrypt(context, plain, self.nonces.next()))
         });
         encrypted
     }
@@ -95,7 +118,7 @@ impl Encryption {
     pub(crate) fn encrypt_row<'a>(&self, place: &RowPlace<'_>, value: &'a [u8]) -> Cow<'a, [u8]> {
         let Some(keyring) = &self.keyring else { return RowValue::plain(value).encode() };
         let context = context(Purpose::Row, place.table, &place.id);
-        let bytes = &keyring.encrypt(&context, value, self.nonces.mint());
+        let bytes = &keyring.encrypt(&context, value, self.nonces.next());
         RowValue { encrypted_with: Some(keyring.current()), bytes }.encode().into_owned().into()
     }
 
@@ -105,7 +128,7 @@ impl Encryption {
         let describe = || format!("in table {:?}, the {:?}", place.table, place.id);
         let context = context(Purpose::Row, place.table, &place.id);
         let decrypted = self.keyring_with(key, describe)?.decrypt(key, &context, bytes);
-        decrypted.ok_or_else(|| not_authentic(describe()))
+        decrypted.map(|plain| plain.to_vec()).ok_or_else(|| not_authentic(describe()))
     }
 
     fn keyring_with(&self, key: KeyId, describe: impl Fn() -> String) -> Result<&Keyring> {
@@ -130,11 +153,9 @@ fn not_authentic(what: String) -> Error {
 fn convert<E>(
     mut record: Record,
     encrypted_with: Option<KeyId>,
-    change: impl Fn(&[u8], &[u8]) -> Result<Vec<u8>, E>,
+    change: impl Fn(&[u8], &[u8]) -> Result<Blob, E>,
 ) -> Result<Record, E> {
-    let change = |purpose, bytes: &[u8]| {
-        change(&context(purpose, "", &record.id), bytes).map(|changed| Blob::from(&*changed))
-    };
+    let change = |purpose, bytes: &[u8]| change(&context(purpose, "", &record.id), bytes);
     let request = record.extras.as_ref().and_then(|extras| extras.request.as_deref());
     let request = request.map(|request| change(Purpose::Request, request)).transpose()?;
     let (purpose, payload) = match &mut record.state {
