@@ -29,7 +29,17 @@ def signatures(page):
             yield text
 
 
-subprocess.run(["cargo", "doc", "--quiet", "--workspace", "--no-deps", "--lib"], cwd=ROOT, check=True)
+def lacking(lines, among):
+    """A non-exhaustive struct may gain fields. Each field has a line of its own, so none goes unnoticed."""
+
+    def essence(line):
+        return re.sub(r"(#\[non_exhaustive\]pub struct [^{]*) \{.*", r"\1", line)
+
+    known = set(map(essence, among))
+    return sorted(line for line in lines if essence(line) not in known)
+
+
+subprocess.run(["cargo", "doc", "--quiet", "--workspace", "--no-deps", "--lib", "--features", "onceward/encryption"], cwd=ROOT, check=True)
 found = {
     f"{crate}::{page.name.split('.')[1]}: {signature}"
     for crate in CRATES
@@ -37,11 +47,12 @@ found = {
     for signature in signatures(page)
 }
 recorded = set(RECORDED.read_text().splitlines()) if RECORDED.exists() else set()
-for line in sorted(recorded - found):
+broken, new = lacking(recorded, found), lacking(found, recorded)
+for line in broken:
     print("broken:", line)
-if recorded <= found and "--record" in sys.argv:
-    RECORDED.write_text("".join(line + "\n" for line in sorted(found)))
+if not broken and "--record" in sys.argv:
+    RECORDED.write_text("".join(line + "\n" for line in sorted(recorded.union(new))))
     sys.exit()
-for line in sorted(found - recorded):
+for line in new:
     print("not recorded:", line)
-sys.exit(found != recorded)
+sys.exit(bool(broken or new))

@@ -150,7 +150,9 @@ impl<'a> Plan<'a> {
                 Some(found) => self.add(found, own)?,
                 None => {
                     self.changed += 1;
-                    note(&format!("line {number}: the key has changed since it was listed"));
+                    note(&format!(
+                        "line {number}: the key is gone, or has changed since it was listed"
+                    ));
                 }
             }
         }
