@@ -61,7 +61,9 @@ BUGS = [
 
 def simulate(arguments):
     build = ["cargo", "build", "--quiet", "-p", "onceward-testkit", "--bin", "simulate"]
-    subprocess.run(build, cwd=COPY, env={**os.environ, "RUSTFLAGS": "-Awarnings"}, check=True)
+    # Each bug changes a line or two, so these builds are incremental even where CI turns that off.
+    settings = {"RUSTFLAGS": "-Awarnings", "CARGO_INCREMENTAL": "1"}
+    subprocess.run(build, cwd=COPY, env={**os.environ, **settings}, check=True)
     began = time.monotonic()
     run = subprocess.run([COPY / "target/debug/simulate", *arguments], capture_output=True, text=True)
     return run, time.monotonic() - began
