@@ -43,12 +43,12 @@ impl<W> Batcher<W> {
             open: Members::default(),
             places: Semaphore::new(self.batches_in_flight).into(),
         });
-        if let mut members = open.lock()
-            && (1..WRITES_MAX).contains(&members.len())
-        {
+        let mut members = open.lock();
+        if (1..WRITES_MAX).contains(&members.len()) {
             members.push(write);
             return None;
         }
+        drop(members);
         *open = Mutex::new(vec![write]).into();
         Some(Opened(Queue { open: open.clone(), places: places.clone() }))
     }

@@ -64,7 +64,8 @@ impl OsDirectory {
                 let created = created?;
                 // The tool may run as root, and the service must still be able to open what it creates.
                 if let Ok(journal) = fs::metadata(self.path.join("journal"))
-                    && (created.metadata()?.uid(), journal.uid() == 0) == (0, false)
+                    && journal.uid() != 0
+                    && created.metadata()?.uid() == 0
                 {
                     std::os::unix::fs::fchown(&created, Some(journal.uid()), Some(journal.gid()))?;
                 }
