@@ -18,6 +18,19 @@ fn hundreds_of_power_cuts_break_no_guarantee() {
 }
 
 #[test]
+fn rare_orders_of_events_break_no_guarantee() {
+    let seeds = [
+        (158, "a batch meets the quota, and then forces a checkpoint"),
+        (544, "a batch meets the quota, and then its sync fails"),
+        (6147, "the process halts while the last opening refills the reserve"),
+        (16310, "a takeover waits for a worker while a sweep is due"),
+    ];
+    for (seed, what) in seeds {
+        assert!(run_seed(seed, 1000, Faults::Random).answers > 0, "{what}");
+    }
+}
+
+#[test]
 fn a_seed_repeats_exactly() {
     assert_eq!(run_seed(7, 500, Faults::Random), run_seed(7, 500, Faults::Random));
 }

@@ -2,7 +2,7 @@
 //!
 //! The model takes each at one moment, so no other call falls between its steps. Faults and crashes do.
 
-use onceward::{Atomic, Error, Outcome, Status};
+use onceward::{Atomic, Error, ErrorKind, Outcome, Result, Status};
 use onceward_core::ready;
 use onceward_engine::Step;
 
@@ -10,6 +10,10 @@ use super::Sim;
 use super::calls::{Call, Holder, Kind, increment};
 use crate::damage::finish;
 use crate::model::{Ask, Deed, Heard};
+
+fn may_have_added_a_key(outcome: &Result<Outcome>) -> bool {
+    outcome.as_ref().map_or_else(Error::may_have_committed, |it| matches!(it, Outcome::Claimed(_)))
+}
 
 impl Sim {
     /// Checks an answer that is known already.
@@ -30,9 +34,21 @@ impl Sim {
             keys.iter().zip(&asks).map(|(&key, ask)| (Self::key_name(key), ask.fingerprint));
         let batch = self.tenant(first).claim_many(items).ttl(common.ttl);
         let batch = common.lease.into_iter().fold(batch, |batch, lease| batch.lease(lease));
+        let keys_before = self.tenant(first).usage().blocking().map(|usage| usage.keys);
         let outcomes = finish(self.store(), batch).expect("a small batch");
+        // An item may force a checkpoint, which frees expired keys after another item was refused.
+        // So the usage afterwards does not show why, and a refusal is checked against this bound.
+        let new_keys = outcomes.iter().filter(|it| may_have_added_a_key(it)).count();
+        let keys_at_most = keys_before.ok().map(|keys| keys + new_keys as u64);
         for ((key, ask), outcome) in keys.into_iter().zip(asks).zip(outcomes) {
             let (heard, moment) = self.keys[key].apply(|state| state.key.claim(ask, now));
+            if let Err(error) = &outcome
+                && error.kind() == ErrorKind::QuotaExceeded
+            {
+                assert!(matches!(heard, Heard::Owner(..)), "only a new owner may be refused");
+                self.take_refusal(key, error, keys_at_most);
+                continue;
+            }
             self.check_now(Call {
                 key,
                 moment,

@@ -100,8 +100,9 @@ impl Sim {
             self.background(Step::Flush);
             call = call.and_then(|call| self.poll(call));
         }
-        // A refusal for lack of room must be known before the model goes on.
-        if self.shape.quota.is_some() || self.shape.disk_fills {
+        // The second swap may wait for a worker, and a sweep must not get in before it. A refusal
+        // for lack of room must also be known before the model goes on.
+        if takes_two_swaps || self.shape.quota.is_some() || self.shape.disk_fills {
             self.background(Step::Deferred);
             call = call.and_then(|call| self.poll(call));
         }
@@ -256,9 +257,8 @@ impl Sim {
                     ),
                     "only a new owner may be refused: {error:?}"
                 );
-                history.undo_last();
-                self.check_refusal(call.key, &error);
-                self.report.refusals += 1;
+                let usage = self.tenant(call.key).usage().blocking();
+                self.take_refusal(call.key, &error, usage.ok().map(|usage| usage.keys));
             }
             Err(error) => {
                 let writes = matches!(
@@ -276,8 +276,11 @@ impl Sim {
         None
     }
 
-    /// A refusal needs its cause: a tenant that is at its quota, or a disk that has been full.
-    fn check_refusal(&self, key: usize, error: &Error) {
+    /// Undoes the model's claim. A refusal needs its cause: a tenant that is at its quota, or a disk
+    /// that has been full. `tenant_keys` is unknown once the store has stopped.
+    pub(super) fn take_refusal(&mut self, key: usize, error: &Error, tenant_keys: Option<u64>) {
+        self.keys[key].undo_last();
+        self.report.refusals += 1;
         assert!(!error.may_have_committed(), "{error:?}");
         if error.kind() == ErrorKind::StorageFull {
             return assert!(
@@ -286,9 +289,7 @@ impl Sim {
             );
         }
         let quota = self.shape.quota.expect("a quota was set");
-        if let Ok(usage) = self.tenant(key).usage().blocking() {
-            assert!(usage.keys >= quota, "{usage:?} was refused: {error:?}");
-        }
+        assert!(tenant_keys.is_none_or(|keys| keys >= quota), "at {tenant_keys:?} keys: {error:?}");
     }
 
     fn check(&mut self, key: usize, kind: &mut Kind) -> Poll<Result<()>> {

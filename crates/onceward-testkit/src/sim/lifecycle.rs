@@ -149,6 +149,10 @@ impl Sim {
     /// With everything expired and swept, only the tables' rows may be left on the books.
     pub(super) fn finish(&mut self) {
         self.crash();
+        // An opening survives a halt in its last write if that looks like a full disk.
+        while self.disk.is_halted() {
+            self.crash();
+        }
         self.faults = super::Faults::None;
         self.disk.cancel_plan();
         self.disk.set_free_bytes(None);
@@ -158,8 +162,10 @@ impl Sim {
             .expect("embedded")
             .verify(std::sync::Arc::new(|_, _| {}));
         self.background(Step::Deferred);
+        let verified = crate::poll_once(&mut verify);
         assert!(
-            matches!(crate::poll_once(&mut verify), std::task::Poll::Ready(Ok(found)) if found.records == 0)
+            matches!(verified, std::task::Poll::Ready(Ok(found)) if found.records == 0),
+            "{verified:?}"
         );
         let stats = self.store().stats().blocking().expect("no faults are left");
         assert_eq!(stats.keys_in_doubt, 0);
