@@ -112,10 +112,21 @@ where
         at_the_tables: impl Fn(Call<F>, Option<Arc<Record>>) -> T,
     ) -> Result<Atomic<R>, E> {
         let contest = self.claim.contest(caller, self.resume)?;
-        let store = contest.store.clone();
+        let (store, id) = (contest.store.clone(), contest.request.id.clone());
         store.tables()?;
+        let decided = Self::decide(contest, self.closure, at_the_tables).await;
+        decided.inspect_err(|error| store.0.note_claim(Counted::ClaimError, &id, Some(error)))?
+    }
+
+    /// The outer error is the store's, and the inner one the closure's.
+    async fn decide<T: Future<Output = Result<Tried<F, R, E>>>>(
+        contest: Contest,
+        closure: F,
+        at_the_tables: impl Fn(Call<F>, Option<Arc<Record>>) -> T,
+    ) -> Result<Result<Atomic<R>, E>> {
+        let (store, caller) = (contest.store.clone(), contest.caller);
         store.0.open_claims.enter()?;
-        let mut call = Call { contest, closure: Some(self.closure) };
+        let mut call = Call { contest, closure: Some(closure) };
         let mut waiter = None;
         loop {
             let Contest { request, wait, if_abandoned, .. } = &call.contest;
@@ -132,14 +143,15 @@ where
                     || *if_abandoned == IfAbandoned::Report
                     || call.closure.is_none()
                 {
-                    return Ok(call.answer(Answer::of(verdict, record, now, &store.0))?);
+                    return call.answer(Answer::of(verdict, record, now, &store.0)?).map(Ok);
                 }
             }
             if call.closure.is_none() {
                 let message =
                     format!("{:?} was claimed and released while the closure ran", request.id);
-                return Err(Error::new(ErrorKind::Conflict, message).into());
+                return Err(Error::new(ErrorKind::Conflict, message));
             }
+            let counted = if record.is_some() { Counted::Recovered } else { Counted::Claimed };
             let record = record.map(|stored| store.0.encryption.decrypt(stored)).transpose()?;
             let Tried { call: back, result, reply } = at_the_tables(call, record).await?;
             call = back;
@@ -150,10 +162,10 @@ where
                 swapped?,
             ) {
                 (Some(Ok(value)), Some(Swapped::Applied(_))) => {
-                    store.0.note_claim(Counted::Claimed, &call.contest.request.id, None);
-                    return Ok(Atomic::Committed(value));
+                    store.0.note_claim(counted, &call.contest.request.id, None);
+                    return Ok(Ok(Atomic::Committed(value)));
                 }
-                (Some(Err(error)), _) => return Err(error),
+                (Some(Err(error)), _) => return Ok(Err(error)),
                 // Another caller was first.
                 _ => {}
             }
@@ -174,12 +186,12 @@ impl<F> Call<F> {
     {
         let Contest { store, request, ttl, quota, .. } = &self.contest;
         let (tables, tenant) = (store.tables()?, TenantName::new(request.id.tenant())?);
-        let (mut result, version) = (None, seen.as_ref().map(|record| record.version));
+        let (mut result, version) = (Ok(None), seen.as_ref().map(|record| record.version));
         let reply = tables.transact(&tenant, Access::Write, caller, &mut |transaction| {
             let is_as_seen = match tables.peek(&request.id) {
                 Ok(now) => now.record.map(|record| record.version) == version,
                 Err(error) => {
-                    result = Some(Ok(Err(error.into())));
+                    result = Err(error);
                     false
                 }
             };
@@ -187,7 +199,7 @@ impl<F> Call<F> {
                 return Ending::Discard;
             };
             let (ran, action) = run_closure(transaction, &tenant, closure, store, *ttl);
-            result = Some(ran);
+            result = Ok(Some(ran));
             let Some(action) = action else { return Ending::Discard };
             let (expect, claimed) = rules::claim(request, store.0.mint_token(), seen.as_deref());
             let mut write = rules::act(&claimed, claimed.version, action);
@@ -197,10 +209,11 @@ impl<F> Call<F> {
             let write = store.0.encryption.encrypt(write);
             Ending::CommitWith(Box::new(Swap { expect, write, quota: *quota }))
         });
-        Ok(Tried { call: self, result, reply })
+        Ok(Tried { call: self, result: result?, reply })
     }
 
-    fn answer<R>(&self, answer: Result<Answer>) -> Result<Atomic<R>> {
+    fn answer<R>(&self, answer: Answer) -> Result<Atomic<R>> {
+        let answer = Ok(answer);
         self.contest.count(&answer);
         Ok(match answer? {
             Answer::InDoubt(record) => Atomic::InDoubt(record),
