@@ -65,6 +65,8 @@ fn a_failed_sync_fails_its_whole_group_and_hangs_nobody() {
     let tenant = store.tenant("shop").unwrap();
     let owners: Vec<_> = (0..16).map(|key| claimed(claim(&tenant, [key]))).collect();
     let _idle = claimed(claim(&tenant, "idle"));
+    // These claims start a checkpoint, which may go on storing them after the journal has failed.
+    internal::engine(&store).unwrap().step(Step::Checkpoint).unwrap();
     let (_arrived, decide) = stall_syncs(&disk);
     thread::scope(|scope| {
         let waiter =
