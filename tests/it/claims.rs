@@ -1,7 +1,6 @@
 //! What the conformance suite leaves out, because only the embedded engine has it.
 
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
 use onceward::{ErrorKind, ManualClock, Outcome, Store, internal};
@@ -100,23 +99,13 @@ fn a_waiter_does_not_poll_and_wakes_when_a_manual_clock_ends_the_lease() {
     let tenant = store.tenant("shop").unwrap();
     let _hung = claimed(tenant.claim("key", fingerprint()).lease(HOUR).blocking());
 
-    struct Wakes(std::sync::atomic::AtomicU32);
-    impl std::task::Wake for Wakes {
-        fn wake(self: Arc<Self>) {
-            self.0.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
-        }
-    }
-    let wakes = Arc::new(Wakes(0.into()));
     let mut waiter = tenant.claim("key", fingerprint()).wait(HOUR).into_future();
-    assert!(matches!(
-        waiter.as_mut().poll(&mut std::task::Context::from_waker(&wakes.clone().into())),
-        Poll::Pending
-    ));
+    let wakes = Wakes::of_pending(&mut waiter);
     std::thread::sleep(Duration::from_millis(200));
-    assert_eq!(wakes.0.load(std::sync::atomic::Ordering::SeqCst), 0);
+    assert_eq!(wakes.count(), 0);
 
     clock.advance(HOUR);
-    assert_eq!(wakes.0.load(std::sync::atomic::Ordering::SeqCst), 1);
+    assert_eq!(wakes.count(), 1);
     drop(recovered(internal::block_on(waiter)));
 }
 
@@ -127,15 +116,21 @@ fn debug_never_shows_results_or_progress_and_escapes_keys() {
     owner.save_progress("secret").blocking().unwrap();
     drop(owner);
     let owner = recovered(claim(&tenant, "\x1b[31m"));
-    let mut shown = format!("{owner:?}");
+    let mut shown = vec![format!("{owner:?}")];
     owner.complete("secret").blocking().unwrap();
-    shown += &format!("{:?} {:?}", claim(&tenant, "\x1b[31m"), tenant.get("\x1b[31m").blocking());
-    assert!(
-        !shown.contains("secret")
-            && !shown.contains("115, 101")
-            && !shown.contains(char::is_control),
-        "{shown}"
-    );
+    let atomic =
+        |key| tenant.claim(key, fingerprint()).atomically(|_| Ok::<_, onceward::Error>("secret"));
+    shown.extend([
+        format!("{:?}", claim(&tenant, "\x1b[31m")),
+        format!("{:?}", tenant.get("\x1b[31m").blocking()),
+        format!("{:?}", atomic("\x1b[31m")),
+        format!("{:?}", atomic("\x1b[31m").blocking()),
+    ]);
+    for shown in shown {
+        assert!(shown.contains("[31m") && !shown.contains(char::is_control), "{shown}");
+        assert!(!shown.contains("secret") && !shown.contains("115, 101"), "{shown}");
+    }
+    assert_eq!(format!("{:?}", atomic("new").blocking()), "Ok(Committed)");
 }
 
 #[test]

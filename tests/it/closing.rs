@@ -55,6 +55,18 @@ async fn the_last_handle_may_be_dropped_on_one_of_the_stores_own_threads() {
 }
 
 #[test]
+fn a_closing_store_refuses_every_claim_that_was_not_waiting_already() {
+    let store = Store::in_memory().unwrap();
+    let tenant = store.tenant("shop").unwrap();
+    complete(&tenant, "finished", "done");
+    let _owner = claimed(claim(&tenant, "open"));
+    assert!(poll_once(&mut store.close().into_future()).is_pending());
+    for key in ["new", "open", "finished"] {
+        assert_eq!(claim(&tenant, key).unwrap_err().kind(), ErrorKind::Closed, "{key}");
+    }
+}
+
+#[test]
 fn a_close_counts_claims_that_began_and_ended_on_different_threads() {
     let store = Store::in_memory().unwrap();
     let tenant = store.tenant("t").unwrap();

@@ -41,3 +41,18 @@ fn a_tenant_at_its_quota_keeps_no_other_tenants_key_waiting() {
     let found: Vec<_> = (0..2).filter_map(|_| reconciler.next_blocking().ok()).collect();
     assert!(matches!(&found[..], [Work::Finish(claim)] if claim.as_attempt().tenant() == "other"));
 }
+
+#[tokio::test]
+async fn an_attempt_that_outlives_its_claim_does_not_count_against_the_concurrency() {
+    let tenant = in_memory(Store::builder()).tenant("shop").unwrap();
+    ["first", "second"].into_iter().for_each(|key| drop(claim(&tenant, key)));
+    let mut reconciler = tenant.reconciler().backoff(Duration::ZERO, HOUR).concurrency(1);
+    let mut attempts = Vec::new();
+    for _ in 0..2 {
+        let work = tokio::time::timeout(Duration::from_secs(60), reconciler.next()).await;
+        let Ok(Ok(Work::Finish(claim))) = work else { panic!("{work:?}") };
+        attempts.push(claim.as_attempt().clone());
+        claim.complete("done").await.unwrap();
+    }
+    assert_ne!(attempts[0].key(), attempts[1].key());
+}

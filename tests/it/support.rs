@@ -1,7 +1,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::Path;
+use std::pin::Pin;
 use std::process::{Child, Command};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::task::{Context, Wake};
 use std::time::{Duration, Instant};
 
 use onceward::{Builder, Outcome, Result, Store, Tenant, internal};
@@ -64,6 +68,30 @@ pub fn together<F: Future + Unpin>(futures: impl Iterator<Item = F>) -> Vec<F::O
         std::task::Poll::Pending => internal::block_on(future),
     };
     started.into_iter().map(finish).collect()
+}
+
+/// Counts how often a future is woken.
+#[derive(Default)]
+pub struct Wakes(AtomicU32);
+
+impl Wakes {
+    #[track_caller]
+    pub fn of_pending(future: &mut (impl Future + Unpin)) -> Arc<Self> {
+        let wakes = Arc::<Self>::default();
+        let waker = wakes.clone().into();
+        assert!(Pin::new(future).poll(&mut Context::from_waker(&waker)).is_pending());
+        wakes
+    }
+
+    pub fn count(&self) -> u32 {
+        self.0.load(SeqCst)
+    }
+}
+
+impl Wake for Wakes {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, SeqCst);
+    }
 }
 
 #[track_caller]

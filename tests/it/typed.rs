@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BinaryHeap, HashMap, HashSet};
 use std::fmt::Debug;
+use std::time::Duration;
 
-use onceward::{Attempt, ErrorKind, Failure, Fingerprint, RunError, Store, Tenant};
+use onceward::{Attempt, ErrorKind, Failure, Fingerprint, RunError, Store, Tenant, Work};
 use onceward_testkit::claimed;
 use proptest::prelude::*;
 use serde::de::DeserializeOwned;
@@ -139,6 +140,19 @@ fn a_record_with_a_format_1_fingerprint_still_replays() {
     let ((elsewhere, key), store) = (new_key(), Store::in_memory().unwrap());
     claimed(elsewhere.claim(&key, old).blocking()).complete("7").blocking().unwrap();
     store.import(elsewhere.get(&key).blocking().unwrap()).blocking().unwrap();
+    let retry = store.tenant("shop").unwrap().run(&key, &json!({"a": null}), must_not_run::<u8>);
+    assert_eq!(retry.blocking().unwrap().value, 7);
+}
+
+#[test]
+fn a_format_1_fingerprint_still_replays_after_a_reconciler_has_finished_the_work() {
+    let old = Fingerprint::builder().part("onceward.run.1").part("").part("{}").finish();
+    let ((elsewhere, key), store) = (new_key(), Store::in_memory().unwrap());
+    drop(elsewhere.claim(&key, old).blocking());
+    store.import(elsewhere.get(&key).blocking().unwrap()).blocking().unwrap();
+    let work = store.reconciler().backoff(Duration::ZERO, Duration::ZERO).next_blocking();
+    let Ok(Work::Finish(claim)) = work else { panic!("{work:?}") };
+    claim.complete("7").blocking().unwrap();
     let retry = store.tenant("shop").unwrap().run(&key, &json!({"a": null}), must_not_run::<u8>);
     assert_eq!(retry.blocking().unwrap().value, 7);
 }

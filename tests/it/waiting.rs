@@ -82,3 +82,28 @@ fn a_waiter_gets_the_result_of_an_owner_that_completes_during_a_close() {
         });
     }
 }
+
+#[test]
+fn the_first_waiter_wakes_the_next_when_it_leaves() {
+    let tenant = Store::in_memory().unwrap().tenant("shop").unwrap();
+    let _owner = claimed(claim(&tenant, "key"));
+    let [mut first, mut next] =
+        [(); 2].map(|()| tenant.claim("key", fingerprint()).wait(HOUR).into_future());
+    assert!(poll_once(&mut first).is_pending());
+    let wakes = Wakes::of_pending(&mut next);
+    drop(first);
+    assert!(wakes.count() > 0);
+}
+
+#[test]
+fn a_close_that_times_out_first_lets_each_waiter_take_its_answer() {
+    let store = Store::in_memory().unwrap();
+    let tenant = store.tenant("shop").unwrap();
+    let _owner = claimed(claim(&tenant, "key"));
+    let mut waiter = tenant.claim("key", fingerprint()).wait(HOUR).into_future();
+    assert!(poll_once(&mut waiter).is_pending());
+    let close = store.close().timeout(Duration::ZERO).into_future();
+    let (closed, outcome) = internal::block_on(futures_util::future::join(close, waiter));
+    assert_eq!(closed.unwrap_err().kind(), ErrorKind::TimedOut);
+    assert!(matches!(outcome, Ok(Outcome::InProgress(_))), "{outcome:?}");
+}

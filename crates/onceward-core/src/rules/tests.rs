@@ -110,3 +110,22 @@ fn a_claim_lapses_when_its_lease_ended_or_its_owner_was_found_gone() {
         assert_eq!(lapse(&lapsed, at(now)), None);
     }
 }
+
+#[test]
+fn only_a_result_ends_the_stored_request_and_the_report_and_the_label_stays() {
+    let labelled = Extras { label: Some("order".into()), ..Extras::default() };
+    for extras in [
+        Extras { request: Some(blob("pay")), ..labelled.clone() },
+        Extras { is_reported: true, ..labelled.clone() },
+    ] {
+        let record = Record { extras: Some(extras.clone().into()), ..open() };
+        for (action, expected) in [
+            (Action::Complete(blob("yes"), TTL), &labelled),
+            (Action::Fail(blob("no"), TTL), &labelled),
+            (Action::Abandon, &extras),
+            (Action::Continue(None, None), &extras),
+        ] {
+            assert_eq!(after(&record, action).unwrap().extras.as_deref(), Some(expected));
+        }
+    }
+}

@@ -42,6 +42,7 @@ pub fn each_item_gets_its_own_answer(open: Open<'_>) {
         stored.into_iter().map(|stored| stored.err().map(|error| error.kind())).collect();
     let invalid = Some(ErrorKind::InvalidInput);
     assert_eq!(kinds, [None, invalid, Some(ErrorKind::TooLarge), invalid, None]);
+    assert_eq!(store.stats().blocking().unwrap().results_not_stored, 2, "the third is elsewhere's");
     assert_completed(&tenant, "new", "one");
     assert_completed(&tenant, "abandoned", "two");
     for (tenant, key) in [(&neighbour, "key"), (&elsewhere, "key"), (&tenant, "large")] {
@@ -160,7 +161,7 @@ pub fn an_atomic_call_commits_once_or_is_unsupported(open: Open<'_>) {
         tables.put("rows", "never", "")?;
         Err::<&str, _>(Error::new(ErrorKind::Conflict, "no funds"))
     });
-    assert_eq!(failing.blocking().unwrap_err().kind(), ErrorKind::Conflict);
+    assert_eq!(failing.blocking().unwrap_err().to_string(), "no funds");
     assert!(tenant.get("failing").blocking().unwrap().is_none());
     let _held = one_of_each(&tenant);
     let answers = ["open", "abandoned", "failed"].map(|key| add_row(key).blocking().unwrap());

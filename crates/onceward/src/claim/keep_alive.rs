@@ -59,7 +59,7 @@ fn renew_regularly(claims: &Weak<Claims>, lease: Duration) {
     let (tick, mut last_tick) = (TICK_MIN.max(lease / TICKS_PER_LEASE), Instant::now());
     while let Some(claims) = claims.upgrade() {
         let elapsed = std::mem::replace(&mut last_tick, Instant::now()).elapsed();
-        let due = take_due(&mut claims.lock(), lease, elapsed);
+        let due = take_due(&mut claims.lock(), lease, last_tick, elapsed);
         let due: Vec<_> = due.iter().filter_map(Weak::upgrade).collect();
         let renewals = due.iter().filter_map(|ownership| ownership.renewal()).collect();
         let renewed = due.first().map(|ownership| ownership.store.0.backend.renew(renewals));
@@ -72,15 +72,15 @@ fn renew_regularly(claims: &Weak<Claims>, lease: Duration) {
     }
 }
 
-/// The claims to renew now, `elapsed` after the last tick. Those that have waited longest go first.
+/// The claims to renew `now`, `elapsed` after the last tick. Those that have waited longest go first.
 fn take_due(
     claims: &mut HashMap<Token, Watched>,
     lease: Duration,
+    now: Instant,
     elapsed: Duration,
 ) -> Vec<Weak<Ownership>> {
     let share = elapsed.div_duration_f64(lease / RENEWALS_PER_LEASE_MIN);
     let count_max = RENEWALS_PER_TICK.max((claims.len() as f64 * share).ceil() as usize);
-    let now = Instant::now();
     let mut due: Vec<_> = (claims.values_mut())
         .filter(|claim| now - claim.renewed_at >= lease / RENEWALS_PER_LEASE)
         .collect();
@@ -90,4 +90,61 @@ fn take_due(
     }
     due.iter_mut().for_each(|claim| claim.renewed_at = now);
     due.iter().map(|claim| claim.ownership.clone()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use onceward_core::TokenMint;
+
+    use super::*;
+    use crate::{Fingerprint, Outcome, Store};
+
+    const LEASE: Duration = Duration::from_secs(10);
+    const TICK: Duration = Duration::from_millis(100);
+
+    fn renewed_at(times: impl Iterator<Item = Instant>) -> HashMap<Token, Watched> {
+        let tokens = TokenMint::new(1);
+        times
+            .map(|at| (tokens.mint(), Watched { ownership: Weak::new(), renewed_at: at }))
+            .collect()
+    }
+
+    #[test]
+    fn a_claim_is_due_a_fifth_of_the_lease_after_its_last_renewal() {
+        let began = Instant::now();
+        let mut claims = renewed_at([began].into_iter());
+        let mut is_due = |after| !take_due(&mut claims, LEASE, began + after, TICK).is_empty();
+        let due = (1..=60).filter(|&tick| is_due(TICK * tick));
+        assert_eq!(Vec::from_iter(due), [20, 40, 60]);
+    }
+
+    #[test]
+    fn very_many_claims_are_renewed_evenly_within_half_the_lease_and_the_oldest_first() {
+        let began = Instant::now();
+        let mut claims = renewed_at((0..50_000).map(|it| began + Duration::from_micros(it)));
+        let overdue = began + LEASE / 4;
+        for tick in 0..50 {
+            assert_eq!(take_due(&mut claims, LEASE, overdue + TICK * tick, TICK).len(), 1000);
+        }
+        assert!(claims.values().all(|claim| claim.renewed_at >= overdue));
+    }
+
+    #[test]
+    fn a_few_claims_are_renewed_in_one_tick() {
+        let began = Instant::now();
+        let mut claims = renewed_at(std::iter::repeat_n(began, RENEWALS_PER_TICK));
+        assert_eq!(take_due(&mut claims, LEASE, began + LEASE, TICK).len(), RENEWALS_PER_TICK);
+    }
+
+    #[test]
+    fn a_forgotten_claim_takes_no_memory() {
+        let tenant = Store::in_memory().unwrap().tenant("shop").unwrap();
+        let outcome = tenant.claim("key", Fingerprint::of("")).blocking();
+        let Ok(Outcome::Claimed(claim)) = outcome else { panic!("{outcome:?}") };
+        let keep_alive = KeepAlive::start(LEASE.into()).unwrap();
+        keep_alive.watch(&claim.attempt.0);
+        assert_eq!(keep_alive.claims.lock().len(), 1);
+        keep_alive.forget(claim.ownership());
+        assert!(keep_alive.claims.lock().is_empty());
+    }
 }

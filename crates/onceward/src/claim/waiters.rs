@@ -105,3 +105,21 @@ impl Drop for Waiter {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_takes_no_memory_once_its_last_waiter_has_left() {
+        let store = Store::in_memory().unwrap();
+        let id = store.tenant("shop").unwrap().id(b"key").unwrap();
+        let [first, last] =
+            [(); 2].map(|()| Waiter::join(store.clone(), id.clone(), Duration::MAX));
+        let queues = || store.0.waiters.queues.lock().len();
+        drop(first);
+        assert_eq!(queues(), 1);
+        drop(last);
+        assert_eq!(queues(), 0);
+    }
+}
