@@ -135,26 +135,22 @@ fn a_new_optional_field_is_the_same_request_even_when_flattened() {
 }
 
 #[test]
-fn a_record_with_a_format_1_fingerprint_still_replays() {
+fn a_record_with_a_format_1_fingerprint_still_replays_whoever_finished_it() {
     let old = Fingerprint::builder().part("onceward.run.1").part("").part("{}").finish();
-    let ((elsewhere, key), store) = (new_key(), Store::in_memory().unwrap());
-    claimed(elsewhere.claim(&key, old).blocking()).complete("7").blocking().unwrap();
-    store.import(elsewhere.get(&key).blocking().unwrap()).blocking().unwrap();
-    let retry = store.tenant("shop").unwrap().run(&key, &json!({"a": null}), must_not_run::<u8>);
-    assert_eq!(retry.blocking().unwrap().value, 7);
-}
-
-#[test]
-fn a_format_1_fingerprint_still_replays_after_a_reconciler_has_finished_the_work() {
-    let old = Fingerprint::builder().part("onceward.run.1").part("").part("{}").finish();
-    let ((elsewhere, key), store) = (new_key(), Store::in_memory().unwrap());
-    drop(elsewhere.claim(&key, old).blocking());
-    store.import(elsewhere.get(&key).blocking().unwrap()).blocking().unwrap();
+    let (elsewhere, store) = (new_key().0, Store::in_memory().unwrap());
+    let keys @ [finished, reconciled] = &[new_key().1, new_key().1];
+    claimed(elsewhere.claim(finished, old).blocking()).complete("7").blocking().unwrap();
+    drop(elsewhere.claim(reconciled, old).blocking());
+    for key in keys {
+        store.import(elsewhere.get(key).blocking().unwrap()).blocking().unwrap();
+    }
     let work = store.reconciler().backoff(Duration::ZERO, Duration::ZERO).next_blocking();
     let Ok(Work::Finish(claim)) = work else { panic!("{work:?}") };
     claim.complete("7").blocking().unwrap();
-    let retry = store.tenant("shop").unwrap().run(&key, &json!({"a": null}), must_not_run::<u8>);
-    assert_eq!(retry.blocking().unwrap().value, 7);
+    for key in keys {
+        let retry = store.tenant("shop").unwrap().run(key, &json!({"a": null}), must_not_run::<u8>);
+        assert_eq!(retry.blocking().unwrap().value, 7);
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

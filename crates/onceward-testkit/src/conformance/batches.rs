@@ -161,7 +161,8 @@ pub fn an_atomic_call_commits_once_or_is_unsupported(open: Open<'_>) {
         tables.put("rows", "never", "")?;
         Err::<&str, _>(Error::new(ErrorKind::Conflict, "no funds"))
     });
-    assert_eq!(failing.blocking().unwrap_err().to_string(), "no funds");
+    let error = failing.blocking().unwrap_err();
+    assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::Conflict, "no funds"));
     assert!(tenant.get("failing").blocking().unwrap().is_none());
     let _held = one_of_each(&tenant);
     let answers = ["open", "abandoned", "failed"].map(|key| add_row(key).blocking().unwrap());

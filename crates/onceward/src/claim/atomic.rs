@@ -143,7 +143,7 @@ where
                     || *if_abandoned == IfAbandoned::Report
                     || call.closure.is_none()
                 {
-                    return call.answer(Answer::of(verdict, record, now, &store.0)?).map(Ok);
+                    return Ok(Ok(call.answer(Answer::of(verdict, record, now, &store.0)?)));
                 }
             }
             if call.closure.is_none() {
@@ -212,17 +212,16 @@ impl<F> Call<F> {
         Ok(Tried { call: self, result: result?, reply })
     }
 
-    fn answer<R>(&self, answer: Answer) -> Result<Atomic<R>> {
-        let answer = Ok(answer);
-        self.contest.count(&answer);
-        Ok(match answer? {
+    fn answer<R>(&self, answer: Answer) -> Atomic<R> {
+        self.contest.count(Ok(&answer));
+        match answer {
             Answer::InDoubt(record) => Atomic::InDoubt(record),
             Answer::Outcome(Outcome::Completed(stored)) => Atomic::Completed(stored),
             Answer::Outcome(Outcome::Failed(stored)) => Atomic::Failed(stored),
             Answer::Outcome(Outcome::InProgress(busy)) => Atomic::InProgress(busy),
             Answer::Outcome(Outcome::Mismatch(mismatch)) => Atomic::Mismatch(mismatch),
             Answer::Outcome(_) => unreachable!("a verdict makes no owner"),
-        })
+        }
     }
 }
 

@@ -214,7 +214,7 @@ impl Batch {
                 index,
                 Box::pin(async move {
                     let answer = contest.decide(answered, move || format_1).await;
-                    contest.count(&answer);
+                    contest.count(answer.as_ref());
                     answer
                 }),
             )
@@ -240,7 +240,7 @@ impl Batch {
                 let swapped = poll_fn(|context| sent.poll(store, context)).await;
                 if let (Some(Ok(contest)), Ok(Swapped::Applied(at))) = (&mut *slot, &swapped) {
                     let answer = Ok(Answer::Outcome(contest.won(*at)));
-                    contest.count(&answer);
+                    contest.count(answer.as_ref());
                     answers[index] = Some(answer);
                 } else if let Some(Ok(contest)) = slot.take() {
                     deciding.push(decide(index, contest, Some(swapped)));
@@ -263,7 +263,7 @@ impl Batch {
                     Verdict::Mismatch
                 };
                 let answer = Answer::of(verdict, held, now, store);
-                contest.count(&answer);
+                contest.count(answer.as_ref());
                 answers[repeat.index] = Some(answer);
             } else {
                 contest.wait = Duration::ZERO;

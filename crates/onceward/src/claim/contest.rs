@@ -168,7 +168,7 @@ impl Contest {
         }
     }
 
-    pub(super) fn count(&self, answer: &Result<Answer>) {
+    pub(super) fn count(&self, answer: Result<&Answer, &Error>) {
         let counted = match answer {
             Ok(Answer::Outcome(Outcome::Claimed(_))) => Counted::Claimed,
             Ok(Answer::Outcome(Outcome::Recovered(_))) => Counted::Recovered,
@@ -178,7 +178,7 @@ impl Contest {
             Ok(Answer::InDoubt(_)) => Counted::InDoubt,
             Err(_) => Counted::ClaimError,
         };
-        self.store.0.note_claim(counted, &self.request.id, answer.as_ref().err());
+        self.store.0.note_claim(counted, &self.request.id, answer.err());
     }
 }
 

@@ -176,7 +176,7 @@ impl ClaimOp {
         async move {
             let contest = contest.as_mut().map_err(|error| error.clone())?;
             let answer = contest.decide(None, format_1).await;
-            contest.count(&answer);
+            contest.count(answer.as_ref());
             answer.map(convert)
         }
     }
