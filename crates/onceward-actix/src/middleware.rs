@@ -20,7 +20,7 @@ use tracing::Instrument;
 
 use crate::convert;
 
-/// Makes an app's, a scope's or a resource's POST and PATCH requests safe to retry. See the
+/// Makes an app's, a scope's or a resource's requests safe to retry. See the
 /// [crate](crate) for an example.
 #[derive(Clone)]
 #[must_use]

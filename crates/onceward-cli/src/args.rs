@@ -133,9 +133,9 @@ pub(crate) struct Selection {
     /// The rows of the callers' tables too. The store must not be in use
     #[arg(long)]
     pub(crate) tables: bool,
-    /// Leave out labels and stored requests, which a tool of format 1 would refuse
+    /// Leave those rows behind. A store that has any needs this, --tables or --finished
     #[arg(long, conflicts_with = "tables")]
-    pub(crate) format_1: bool,
+    pub(crate) without_tables: bool,
 }
 
 #[derive(clap::Args)]
@@ -235,7 +235,7 @@ pub(crate) struct Resolve {
     /// For a key of `Tenant::claim`: the result is stored as it is
     #[arg(long, group = "form")]
     pub(crate) raw: bool,
-    /// How long the result is kept, such as 72h [default: 24h]. A running service applies its own
+    /// Keep the result for this long, such as 72h, if that is longer than its claim's TTL
     #[arg(long, value_parser = duration, value_name = "TIME")]
     pub(crate) ttl: Option<Duration>,
     #[command(

@@ -1,12 +1,11 @@
 //! A record as the fields that `get`, `list` and `resolve` show.
 
 use onceward::internal::Snapshot;
-use onceward::{Record, StepRecord};
+use onceward::{Record, StepRecord, StepStatus};
 use onceward_http::internal::{StoredResponse, read_response};
 use serde_json::{Value, json};
 
-use crate::filter::Form;
-use crate::line::{Status, show_time, text_or_base64};
+use crate::line::{Form, Status, show_time, text_or_base64};
 use crate::terminal::{Fields, Terminal};
 
 /// Scripts get bytes back exactly, and people get something they can read.
@@ -24,7 +23,7 @@ fn bytes_field(
 
 /// What fits on a line of a table. JSON has room for the [`details`] too.
 pub(crate) fn summary(found: &Snapshot, terminal: &Terminal) -> Fields {
-    let record = Record::from(found.clone());
+    let record = found.outline();
     let mut fields = vec![
         ("tenant", json!(record.tenant())),
         bytes_field(["key", "key_base64"], record.key(), terminal),
@@ -41,12 +40,14 @@ pub(crate) fn summary(found: &Snapshot, terminal: &Terminal) -> Fields {
 }
 
 pub(crate) fn details(found: &Snapshot) -> Fields {
-    let record = &found.0;
+    let (record, outline) = (&found.0, found.outline());
+    // Where steps may be hidden, the record's own key would mislead: the gateway got theirs.
+    let is_whole = outline.is_readable() || record.progress().is_none();
     vec![
-        ("form", json!(Form::of(found).map(Form::name))),
+        ("form", json!(Form::of(found))),
         ("created_at", show_time(record.created())),
-        ("fingerprint", json!(record.fingerprint.known().map(|it| it.to_string()))),
-        ("downstream_key", json!(record.downstream_key())),
+        ("fingerprint", json!(outline.fingerprint().map(|it| it.to_string()))),
+        ("downstream_key", json!(outline.downstream_key().filter(|_| is_whole))),
         ("has_progress", json!(record.progress().is_some())),
         ("encrypted_with", json!(record.encrypted_with().map(|key| key.to_string()))),
     ]
@@ -66,17 +67,21 @@ pub(crate) fn contents(record: &Record, form: Option<Form>, terminal: &Terminal)
 
 /// A gateway knows a step by the step's own downstream key, and not by the record's.
 pub(crate) fn steps(record: &Record, with_values: bool, terminal: &Terminal) -> Fields {
-    let for_people = |StepRecord { name, downstream_key, json, .. }| {
-        let end = match json {
-            Some(json) if with_values => format!("returned {json}"),
-            Some(_) => "is done".into(),
-            None => "was cut off".into(),
+    let for_people = |StepRecord { name, downstream_key, status, json, .. }| {
+        let end = match (status, json) {
+            (_, Some(json)) if with_values => format!("returned {json}"),
+            (StepStatus::Done, _) => "is done".into(),
+            (StepStatus::Refused, _) => "was refused".into(),
+            (StepStatus::NothingHappened, _) => "did nothing".into(),
+            _ => "was cut off".into(),
         };
         ("step", format!("{name} (downstream key {downstream_key}) {end}").into())
     };
-    let for_scripts = |StepRecord { name, downstream_key, json, .. }| {
-        let mut step =
-            json!({"name": name, "downstream_key": downstream_key, "done": json.is_some()});
+    let for_scripts = |StepRecord { name, downstream_key, status, json, .. }| {
+        let mut step = json!({"name": name, "downstream_key": downstream_key, "done": status == StepStatus::Done});
+        if status == StepStatus::Refused {
+            step["refused"] = true.into();
+        }
         if let Some(json) = json.filter(|_| with_values) {
             step["value"] = serde_json::from_str(&json).unwrap_or_default();
         }

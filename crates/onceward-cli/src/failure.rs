@@ -83,7 +83,7 @@ impl From<onceward::Error> for Failure {
             ErrorKind::Damaged => Exit::Damaged.because(error),
             ErrorKind::Locked => Exit::Locked.because(error),
             ErrorKind::Encryption => {
-                Exit::Failed.because(format!("{error}. Pass it in --key-file"))
+                Exit::Failed.because(format!("{error}. The tool takes keys in --key-file"))
             }
             _ => Exit::Failed.because(error),
         };

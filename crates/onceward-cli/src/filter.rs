@@ -4,41 +4,11 @@ use std::time::{Duration, SystemTime};
 
 use onceward::Record;
 use onceward::internal::Snapshot;
-use onceward_core::ResultForm;
+use onceward_core::StoredFingerprint;
 
-use crate::failure::Result;
-use crate::line::Status;
+use crate::failure::{Exit, Result};
+use crate::line::{Form, Status};
 use crate::target::Target;
-
-/// What reads a key's result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum Form {
-    /// The HTTP layer
-    Http,
-    /// `Tenant::run`
-    Typed,
-    /// The caller of `Tenant::claim`
-    Raw,
-}
-
-impl Form {
-    /// A key of format 1 does not say.
-    pub(crate) fn of(Snapshot(record, _): &Snapshot) -> Option<Self> {
-        record.result_form().map(|form| match form {
-            ResultForm::Http => Self::Http,
-            ResultForm::Typed => Self::Typed,
-            ResultForm::Raw => Self::Raw,
-        })
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Http => "http",
-            Self::Typed => "typed",
-            Self::Raw => "raw",
-        }
-    }
-}
 
 #[derive(Clone, Default, PartialEq, clap::Args)]
 #[group(id = "filter", multiple = true)]
@@ -73,12 +43,26 @@ impl Filter {
         let unfinished =
             self.unfinished || matches!(self.status, Some(Status::InProgress | Status::Abandoned));
         let pages = target.pages(self.only_tenant.clone(), unfinished.then_some(Duration::ZERO));
-        pages.map(|page| Ok(page?.into_iter().filter(|found| self.matches(found)).collect()))
+        pages.map(|page| {
+            let mut page = page?;
+            let hides_its_label = |found: &&Snapshot| {
+                found.0.fingerprint == StoredFingerprint::Encrypted && found.2.is_none()
+            };
+            if let Some(hidden) = self.label.as_ref().and(page.iter().find(hides_its_label)) {
+                let message =
+                    format!("the label of {:?} is encrypted: pass --key-file", hidden.0.id);
+                return Err(Exit::Usage.because(message));
+            }
+            page.retain(|found| self.matches(found));
+            Ok(page)
+        })
     }
 
     fn matches(&self, found: &Snapshot) -> bool {
-        let has_label = |start: &String| found.0.label().is_some_and(|it| it.starts_with(start));
-        self.status.is_none_or(|wanted| wanted == Status::of(found))
+        let has_label =
+            |start: &String| found.outline().label().is_some_and(|it| it.starts_with(start));
+        // A forgotten key is new, so it is listed only on request.
+        self.status.map_or(Status::of(found) != Status::Forgotten, |it| it == Status::of(found))
             && self.only_form.is_none_or(|wanted| Some(wanted) == Form::of(found))
             && self.label.as_ref().is_none_or(has_label)
             && self.older_than.is_none_or(|least| status_age(found) >= least)

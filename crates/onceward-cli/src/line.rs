@@ -5,8 +5,9 @@ use std::time::SystemTime;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use onceward::internal::{Snapshot, StoredRow};
 use onceward_core::{
-    Blob, KeyId, Record, RowValue, State, StoredFingerprint, TenantName, Timestamp, Token,
-    Unfinished, Version, random_u64, rules,
+    Blob, Downstream, DownstreamScope, Extras, KeyId, Record, ResultForm, RowValue, Span, State,
+    StoredFingerprint, TenantName, Timestamp, Token, TokenMint, Unfinished, Version, random_u64,
+    rules,
 };
 use onceward_engine::TableRow;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -24,15 +25,59 @@ pub(crate) enum Status {
     Abandoned,
     Completed,
     Failed,
+    #[value(alias = "turned-away")]
+    TurnedAway,
+    Forgotten,
 }
 
+/// What reads a key's result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Form {
+    /// The HTTP layer
+    Http,
+    /// `Tenant::run`
+    Typed,
+    /// The caller of `Tenant::claim`
+    Raw,
+}
+
+impl Form {
+    /// A key of format 1 does not say.
+    pub(crate) fn of(Snapshot(record, ..): &Snapshot) -> Option<Self> {
+        let forms = [Self::Http, Self::Typed, Self::Raw];
+        forms.into_iter().find(|form| Some(form.stored()) == record.result_form())
+    }
+
+    fn stored(self) -> ResultForm {
+        match self {
+            Self::Http => ResultForm::Http,
+            Self::Typed => ResultForm::Typed,
+            Self::Raw => ResultForm::Raw,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(remote = "Downstream", rename_all = "snake_case")]
+enum DownstreamName {
+    Random,
+    Derived,
+    AfterForget,
+}
+
+#[derive(Serialize, Deserialize)]
+struct DownstreamMember(#[serde(with = "DownstreamName")] Downstream);
+
 impl Status {
-    pub(crate) fn of(Snapshot(record, now): &Snapshot) -> Self {
+    pub(crate) fn of(Snapshot(record, now, _): &Snapshot) -> Self {
         match record.state {
             State::Open { .. } if record.is_held(*now) => Self::InProgress,
             State::Open { .. } | State::Abandoned(_) => Self::Abandoned,
             State::Completed(_) => Self::Completed,
             State::Failed(_) => Self::Failed,
+            State::TurnedAway(_) => Self::TurnedAway,
+            State::Forgotten => Self::Forgotten,
         }
     }
 
@@ -42,6 +87,8 @@ impl Status {
             Self::Abandoned => "abandoned",
             Self::Completed => "completed",
             Self::Failed => "failed",
+            Self::TurnedAway => "turned_away",
+            Self::Forgotten => "forgotten",
         }
     }
 }
@@ -57,7 +104,14 @@ pub(crate) struct Line {
     key_base64: Option<String>,
     status: String,
     fingerprint: Option<String>,
+    /// Whether the fingerprint may have been made by the rules of format 1. Earlier exports did
+    /// not say, so without it that is assumed.
+    fingerprint_of_format_1: Option<bool>,
     attempt: Option<std::num::NonZeroU32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    form: Option<Form>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    request_type: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     result: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,12 +129,22 @@ pub(crate) struct Line {
     /// If set, the result, the progress and the request are ciphertext.
     #[serde(skip_serializing_if = "Option::is_none")]
     encrypted_with: Option<String>,
-    /// What the downstream key of unfinished work is derived from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    encrypted_details_base64: Option<String>,
+    /// These three say what the downstream keys of unfinished work are made from.
     #[serde(skip_serializing_if = "Option::is_none")]
     origin: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    downstream: Option<DownstreamMember>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    downstream_scope: Option<String>,
+    /// How long the result of unfinished work is to be kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ttl_microseconds: Option<std::num::NonZeroU64>,
     created_at: Option<Value>,
     status_since: Option<Value>,
-    expires_at: Value,
+    /// `null` for a key in doubt that is kept until it is settled.
+    expires_at: Option<Value>,
 }
 
 /// A row of a caller's table. Only such a line has the field `table`.
@@ -192,9 +256,11 @@ fn read_time(name: &str, value: &Value) -> Result<Timestamp, String> {
 
 impl Line {
     /// A claim that is open is written as abandoned: its owner does not move with it.
-    pub(crate) fn of(Snapshot(record, now): Snapshot) -> Self {
-        let snapshot = Snapshot(rules::lapse(&record, now).unwrap_or(record), now);
-        let record = &snapshot.0;
+    pub(crate) fn of(Snapshot(record, now, _): Snapshot) -> Self {
+        let snapshot = Snapshot(rules::lapse(&record, now).unwrap_or(record), now, None);
+        let (record, extras) = (&snapshot.0, snapshot.0.extras.as_deref());
+        let (work, hex) = (record.unfinished(), |it| format!("{:032x}", u128::from_be_bytes(it)));
+        let details = extras.and_then(|extras| extras.encrypted_details.as_deref());
         let (key, key_base64) = split(Some(record.id.key()));
         let (result, result_base64) = split(record.result());
         let (progress, progress_base64) = split(record.progress());
@@ -214,12 +280,17 @@ impl Line {
             result_base64,
             progress,
             progress_base64,
-            origin: record
-                .unfinished()
-                .map(|work| format!("{:032x}", u128::from_be_bytes(work.origin.0))),
+            fingerprint_of_format_1: Some(record.version.token.may_be_format_1()),
+            form: Form::of(&snapshot),
+            request_type: record.request_type().map(String::from),
+            encrypted_details_base64: details.map(|details| BASE64_STANDARD.encode(details)),
+            origin: work.map(|work| hex(work.origin.0)),
+            downstream: work.map(|work| DownstreamMember(work.downstream)),
+            downstream_scope: extras.and_then(|it| it.downstream_scope).map(|scope| hex(scope.0)),
+            ttl_microseconds: work.and_then(|work| work.ttl?.as_micros().try_into().ok()),
             created_at: Some(show_time(record.created())),
             status_since: Some(show_time(record.written_at)),
-            expires_at: show_time(record.expires_at()),
+            expires_at: (!record.is_kept_until_settled()).then(|| show_time(record.expires_at())),
         }
     }
 
@@ -234,6 +305,15 @@ impl Line {
         let status = clap::ValueEnum::from_str(self.status.trim(), true).map_err(|_| {
             format!("the status is {:?}; it must be completed, failed or abandoned", self.status)
         })?;
+        let fingerprint = self.fingerprint.map_or(Ok(StoredFingerprint::Unknown), |text| {
+            StoredFingerprint::parse(text.trim())
+                .ok_or("the fingerprint must be \"unknown\", or \"sha256:\" or \"parts:\" and 64 hex digits")
+        })?;
+        let downstream = self.downstream.map_or(Downstream::Random, |member| member.0);
+        if downstream == Downstream::Derived && fingerprint == StoredFingerprint::Unknown {
+            return Err("derived downstream keys need a fingerprint".into());
+        }
+        let ttl = self.ttl_microseconds.map(|it| Span::from_micros(it.get()).min(Span::MAX));
         let state = match (status, result, progress) {
             (Status::Completed, Some(result), None) => State::Completed(result),
             (Status::Failed, Some(result), None) => State::Failed(result),
@@ -241,20 +321,33 @@ impl Line {
                 return Err("a finished record needs a result, and has no progress".into());
             }
             (_, Some(_), _) => return Err("an unfinished record has no result".into()),
+            (Status::Forgotten, None, _) => State::Forgotten,
             (_, None, progress) => {
-                State::Abandoned(Unfinished { origin: origin(self.origin)?, progress })
+                let work = Unfinished {
+                    downstream,
+                    ttl,
+                    ..Unfinished::foreign(origin(self.origin)?, progress)
+                };
+                if status == Status::TurnedAway {
+                    State::TurnedAway(work)
+                } else {
+                    State::Abandoned(work)
+                }
             }
         };
-        let fingerprint = self.fingerprint.map_or(Ok(StoredFingerprint::Unknown), |text| {
-            StoredFingerprint::parse(text.trim())
-                .ok_or("the fingerprint must be \"unknown\", or \"sha256:\" or \"parts:\" and 64 hex digits")
-        })?;
-        let expires_at = read_time("expires_at", &self.expires_at)?;
         let since = self.status_since.map(|time| read_time("status_since", &time)).transpose()?;
-        let written_at = since.unwrap_or(SystemTime::now().into()).min(expires_at);
+        let since = since.unwrap_or(SystemTime::now().into());
+        let expires_at = match (self.expires_at, &state) {
+            (None, State::Abandoned(_)) => since + Span::MAX,
+            (time, _) => read_time("expires_at", &time.unwrap_or_default())?,
+        };
+        let written_at = since.min(expires_at);
+        // The store replaces the token, and keeps only what its bits say.
+        let token = TokenMint::new(1).mint().with_result_form(self.form.map(Form::stored));
+        let may_be_format_1 = self.fingerprint_of_format_1.unwrap_or(true);
         let record = Record {
             id: TenantName::new(&self.tenant).map_err(|error| error.to_string())?.id(&key),
-            version: Version::first(Token([0; 16])),
+            version: Version::first(if may_be_format_1 { token.as_format_1() } else { token }),
             fingerprint,
             attempt: self.attempt.map_or(1, u32::from),
             created_at: self.created_at.map(|time| read_time("created_at", &time)).transpose()?,
@@ -263,21 +356,41 @@ impl Line {
             state,
             extras: None,
         };
-        let encrypted_with = key_id(self.encrypted_with)?;
-        let record = record.with_extras(|extras| {
-            (extras.request, extras.encrypted_with) = (request, encrypted_with);
-            extras.set_label(self.label.unwrap_or_default());
-        });
-        Ok(Snapshot(record, written_at))
+        let scope = self.downstream_scope.map(|hex| sixteen_bytes("downstream_scope", &hex));
+        let mut extras = Extras {
+            request,
+            encrypted_with: key_id(self.encrypted_with)?,
+            request_type: self.request_type.map(Extras::cut),
+            downstream_scope: scope.transpose()?.map(DownstreamScope),
+            encrypted_details: join("encrypted_details", None, self.encrypted_details_base64)?,
+            ..Extras::default()
+        };
+        extras.set_label(self.label.unwrap_or_default());
+        let has_details = extras.encrypted_details.is_some();
+        let are_details_in_order = (fingerprint == StoredFingerprint::Encrypted) == has_details
+            && extras.encrypted_details.as_ref().is_none_or(|details| {
+                details.len() <= Extras::DETAILS_BYTES_MAX
+                    && extras.encrypted_with.is_some()
+                    && (&extras.label, &extras.request_type) == (&None, &None)
+            });
+        if !are_details_in_order {
+            return Err(
+                "its fingerprint, label and encrypted details are not as an export writes them"
+                    .into(),
+            );
+        }
+        Ok(Snapshot(record.with_extras(|it| *it = extras), written_at, None))
     }
 }
 
+fn sixteen_bytes(name: &str, hex: &str) -> Result<[u8; 16], String> {
+    let number = u128::from_str_radix(hex.trim(), 16);
+    number.map(u128::to_be_bytes).map_err(|_| format!("the {name} must be 32 hex digits"))
+}
+
 fn origin(hex: Option<String>) -> Result<Token, String> {
-    let number = match hex {
-        Some(hex) => {
-            u128::from_str_radix(&hex, 16).map_err(|_| "the origin must be 32 hex digits")?
-        }
-        None => random_u64().map_err(|error| error.to_string())?.into(),
-    };
-    Ok(Token(number.to_be_bytes()))
+    match hex {
+        Some(hex) => sixteen_bytes("origin", &hex).map(Token),
+        None => Ok(Token(u128::from(random_u64().map_err(|it| it.to_string())?).to_be_bytes())),
+    }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use onceward::internal::{self, Client, Request, Response, Snapshot};
 use onceward::{Builder, ErrorKind, Keyring, Store};
-use onceward_core::Blob;
+use onceward_core::{Blob, Span, State};
 use onceward_engine::Opening;
 use onceward_engine::fs::{MemoryDirectory, OsDirectory};
 
@@ -85,7 +85,8 @@ impl Target {
     }
 
     pub(crate) fn get(&self, tenant: &str, key: &[u8]) -> Result<Option<Snapshot>> {
-        Ok(self.records(Request::Get { tenant: tenant.into(), key: key.into() })?.0.pop())
+        let found = self.records(Request::Get { tenant: tenant.into(), key: key.into() })?.0.pop();
+        Ok(found.filter(|found| found.0.state != State::Forgotten))
     }
 
     pub(crate) fn find(&self, tenant: &str, key: &[u8]) -> Result<Snapshot> {
@@ -140,7 +141,13 @@ impl Target {
 
 /// The store's settings, as far as the arguments give them.
 pub(crate) fn settings(location: &Location) -> Result<Builder> {
-    let builder = Store::builder().background_sweep(false);
+    settings_for_import(location).map(internal::leaving_encryption_mark)
+}
+
+/// The same, except that keys mark the store as one that encrypts.
+pub(crate) fn settings_for_import(location: &Location) -> Result<Builder> {
+    // The tool does not know the service's `abandoned_ttl`. With one set, it changes no expiry.
+    let builder = Store::builder().background_sweep(false).abandoned_ttl(Span::MAX.into());
     let builder = location.max_result_bytes.into_iter().fold(builder, Builder::max_result_bytes);
     let keyring = location.key_file.as_ref().map(Keyring::from_file).transpose()?;
     Ok(keyring.into_iter().fold(builder, Builder::encryption))

@@ -75,6 +75,10 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
         ready(Ok(()))
     }
 
+    /// Whether the store is marked as one that encrypts. It then refuses each swap that
+    /// [starts clear text](Swap::starts_clear_text) and whose condition holds.
+    fn encrypts(&self) -> bool;
+
     /// The callers' own tables, if this backend has them.
     fn tables(&self) -> Option<&dyn TableBackend> {
         None
@@ -116,6 +120,14 @@ impl Swap {
             Expect::Version(_) => self.write.record().is_some_and(Record::is_open),
             Expect::Held(_) => false,
         }
+    }
+
+    /// Whether it stores a claim or an operator's result without encryption. Work that was admitted
+    /// before the store encrypted may finish, and the store may move what it holds already.
+    #[inline]
+    pub fn starts_clear_text(&self) -> bool {
+        let is_new = !matches!(self.expect, Expect::Held(_));
+        is_new && matches!(&self.write, Write::Put(record) if record.is_clear_text())
     }
 
     /// The part of `quota` that binds it. A takeover adds an open claim, but no key.
@@ -231,7 +243,7 @@ impl Scan {
                 .tenant
                 .as_ref()
                 .is_none_or(|tenant| tenant.prefix() == record.id.tenant_prefix())
-            && (!self.unfinished_only || record.unfinished().is_some())
+            && (!self.unfinished_only || record.is_unsettled())
     }
 }
 

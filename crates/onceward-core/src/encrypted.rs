@@ -7,6 +7,34 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Error, ErrorKind};
+
+/// What opening does about the mark by which a store knows that it encrypts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum EncryptionMark {
+    /// It stays as it is.
+    #[default]
+    Leave,
+    /// From now on the store refuses clear text.
+    Set,
+    /// From now on the store takes clear text again.
+    Clear,
+}
+
+impl EncryptionMark {
+    /// Whether the store is marked afterwards.
+    pub fn applied_to(self, was_set: bool) -> bool {
+        self == Self::Set || self == Self::Leave && was_set
+    }
+
+    /// The error for clear text that a marked store is given.
+    pub fn refusal() -> Error {
+        let message = "this store encrypts, and takes no clear text. Give its keys to \
+                       `Builder::encryption`, or end that with `Builder::stop_encrypting`";
+        Error::new(ErrorKind::Encryption, message)
+    }
+}
+
 /// Names an encryption key, and reveals nothing of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyId(pub [u8; 8]);

@@ -106,6 +106,8 @@ pub enum StoredFingerprint {
     Bytes(#[serde(with = "crate::codec::array")] [u8; 32]),
     /// SHA-256 of length-prefixed parts.
     Parts(#[serde(with = "crate::codec::array")] [u8; 32]),
+    /// It is in the record's ciphertext, and matches no request until that is decrypted.
+    Encrypted,
 }
 
 impl StoredFingerprint {
@@ -114,16 +116,16 @@ impl StoredFingerprint {
         self == Self::Unknown || self == fingerprint.0
     }
 
-    /// The fingerprint, unless it is unknown.
+    /// The fingerprint, unless it is unknown or encrypted.
     pub fn known(self) -> Option<Fingerprint> {
-        (self != Self::Unknown).then_some(Fingerprint(self))
+        matches!(self, Self::Bytes(_) | Self::Parts(_)).then_some(Fingerprint(self))
     }
 
     /// Reads what `Display` writes, in either case.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.to_ascii_lowercase();
         let Some((scheme, hex)) = text.split_once(':') else {
-            return (text == "unknown").then_some(Self::Unknown);
+            return [Self::Unknown, Self::Encrypted].into_iter().find(|it| it.to_string() == text);
         };
         let digits: Vec<u32> = hex.chars().map(|c| c.to_digit(16)).collect::<Option<_>>()?;
         let digits: [u32; 64] = digits.try_into().ok()?;
@@ -146,6 +148,7 @@ impl fmt::Display for StoredFingerprint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (scheme, digest): (_, &[u8]) = match self {
             Self::Unknown => ("unknown", &[]),
+            Self::Encrypted => ("encrypted", &[]),
             Self::Bytes(digest) => ("sha256:", digest),
             Self::Parts(digest) => ("parts:", digest),
         };

@@ -1,10 +1,10 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use crate::{
-    Blob, KeyId, RecordId, ResultForm, Span, StoredFingerprint, Timestamp, Token, Usage, Version,
+    Blob, Downstream, DownstreamScope, KeyId, RecordId, ResultForm, Span, StoredFingerprint,
+    Timestamp, Token, Usage, Version,
 };
 
 /// Everything stored about one key. `record_codec.rs` has its stored format.
@@ -33,7 +33,7 @@ pub struct Record {
     pub extras: Option<Arc<Extras>>,
 }
 
-/// What format 1 had no place for. The order of fields is the stored format.
+/// What most records do without. The order of fields is the stored format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extras {
     /// What the caller stored to finish the work with. A finished record has none.
@@ -44,20 +44,33 @@ pub struct Extras {
     pub label: Option<String>,
     /// If set, the result, the recovery point and the request are ciphertext.
     pub encrypted_with: Option<KeyId>,
+    /// The name of the request's type, if the call named no operation.
+    pub request_type: Option<String>,
+    /// Part of the derived downstream keys. A finished record has none.
+    pub downstream_scope: Option<DownstreamScope>,
+    /// The ciphertext of the fingerprint, the label and the two fields above, which are then unset.
+    pub encrypted_details: Option<Blob>,
 }
 
 impl Extras {
-    /// The longest label.
+    /// The longest label, and the longest name of a request's type.
     pub const LABEL_BYTES_MAX: usize = 200;
+    /// Above the length of `encrypted_details`, and of those details in clear text.
+    pub const DETAILS_BYTES_MAX: usize = 2 * Self::LABEL_BYTES_MAX + 96;
     /// Above their encoded length, without the request.
-    pub const BYTES_MAX: usize = Self::LABEL_BYTES_MAX + 64;
+    pub const BYTES_MAX: usize = Self::DETAILS_BYTES_MAX + 64;
 
     /// Sets the label, cut to its limit. An empty one is none.
-    pub fn set_label(&mut self, mut label: String) {
-        while label.len() > Self::LABEL_BYTES_MAX {
-            label.pop();
+    pub fn set_label(&mut self, label: String) {
+        self.label = Some(Self::cut(label)).filter(|label| !label.is_empty());
+    }
+
+    /// Cuts a label or the name of a type to its limit.
+    pub fn cut(mut text: String) -> String {
+        while text.len() > Self::LABEL_BYTES_MAX {
+            text.pop();
         }
-        self.label = Some(label).filter(|label| !label.is_empty());
+        text
     }
 }
 
@@ -79,19 +92,37 @@ pub enum State {
     Completed(Blob),
     /// The work was refused for good with this result.
     Failed(Blob),
+    /// The request was turned away, most likely before any work. A retry is treated as for an
+    /// abandoned key, but nobody is alerted, and the record expires with its TTL.
+    TurnedAway(Unfinished),
+    /// The key is new. The record only says that its next downstream keys must be new too.
+    Forgotten,
 }
 
 /// What passes from one attempt to the next.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Unfinished {
-    /// The first attempt's token, from which the downstream key is derived.
+    /// The first attempt's token.
     pub origin: Token,
     /// The last recovery point.
     pub progress: Option<Blob>,
+    /// What the downstream keys are made from.
+    pub downstream: Downstream,
+    /// How long the result is to be kept, whoever stores it. Earlier formats did not say.
+    pub ttl: Option<Span>,
+    /// Whether an attempt before the last one is in doubt.
+    pub follows_doubt: bool,
+}
+
+impl Unfinished {
+    /// Work that an earlier format or another system stored, which says no more than this.
+    pub fn foreign(origin: Token, progress: Option<Blob>) -> Self {
+        Self { origin, progress, downstream: Downstream::Random, ttl: None, follows_doubt: true }
+    }
 }
 
 impl Record {
-    /// Changes its extras. A record whose extras are all unset is encoded as in format 1.
+    /// Changes its extras, and drops them if all are unset.
     #[must_use]
     pub fn with_extras(self, change: impl FnOnce(&mut Extras)) -> Self {
         let mut extras = self.extras.map(Arc::unwrap_or_clone).unwrap_or_default();
@@ -110,13 +141,25 @@ impl Record {
         self.extras.as_ref()?.label.as_deref()
     }
 
+    /// The name of the request's type, if the call named no operation.
+    #[inline]
+    pub fn request_type(&self) -> Option<&str> {
+        self.extras.as_ref()?.request_type.as_deref()
+    }
+
     /// The key that its payloads are encrypted with, if they are.
     #[inline]
     pub fn encrypted_with(&self) -> Option<KeyId> {
         self.extras.as_ref()?.encrypted_with
     }
 
-    /// What will read the result, if a claim of format 2 has said so.
+    /// Whether it could hold something of the caller's that is not encrypted.
+    #[inline]
+    pub fn is_clear_text(&self) -> bool {
+        self.encrypted_with().is_none() && !matches!(self.state, State::Forgotten)
+    }
+
+    /// What will read the result. A claim of format 1 did not say.
     pub fn result_form(&self) -> Option<ResultForm> {
         self.unfinished()
             .and_then(|work| work.origin.result_form())
@@ -166,9 +209,28 @@ impl Record {
     /// What the next attempt inherits, unless the work is finished.
     pub fn unfinished(&self) -> Option<&Unfinished> {
         match &self.state {
-            State::Open { work, .. } | State::Abandoned(work) => Some(work),
-            State::Completed(_) | State::Failed(_) => None,
+            State::Open { work, .. } | State::Abandoned(work) | State::TurnedAway(work) => {
+                Some(work)
+            }
+            State::Completed(_) | State::Failed(_) | State::Forgotten => None,
         }
+    }
+
+    /// Whether the key is open or abandoned, and so waits for an owner or an operator to settle it.
+    #[inline]
+    pub fn is_unsettled(&self) -> bool {
+        matches!(self.state, State::Open { .. } | State::Abandoned(_))
+    }
+
+    /// Whether time alone never makes the key new.
+    pub fn is_kept_until_settled(&self) -> bool {
+        self.is_unsettled() && self.keep >= Span::MAX
+    }
+
+    /// The TTL for the result of unfinished work. Earlier formats did not store it, but kept the
+    /// record for at least that long.
+    pub fn claim_ttl(&self) -> Option<Span> {
+        self.unfinished()?.ttl.or(Some(self.keep).filter(|&keep| keep < Span::MAX))
     }
 
     /// The last recovery point of unfinished work.
@@ -177,35 +239,12 @@ impl Record {
         self.unfinished()?.progress.as_deref()
     }
 
-    /// A version 8 UUID that is the same for every attempt at this work, and for no other work.
-    pub fn downstream_key(&self) -> Option<String> {
-        self.uuid(&[])
-    }
-
-    /// The same for one named step of the work.
-    pub fn step_key(&self, step: &str) -> Option<String> {
-        // The length at the end keeps one key's step from reading as another key's.
-        self.uuid(&[step.as_bytes(), &(step.len() as u64).to_le_bytes()].concat())
-    }
-
-    fn uuid(&self, suffix: &[u8]) -> Option<String> {
-        let digest = Sha256::new_with_prefix(self.unfinished()?.origin.0)
-            .chain_update(self.id.as_bytes())
-            .chain_update(suffix)
-            .finalize();
-        let bits = u128::from_be_bytes(*digest.first_chunk()?) & !(0xf << 76 | 0b11 << 62)
-            | 8 << 76
-            | 0b10 << 62;
-        let hex = format!("{bits:032x}");
-        Some([&hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-"))
-    }
-
     /// The result of finished work.
     #[inline]
     pub fn result(&self) -> Option<&[u8]> {
         match &self.state {
             State::Completed(result) | State::Failed(result) => Some(result),
-            State::Open { .. } | State::Abandoned(_) => None,
+            _ => None,
         }
     }
 

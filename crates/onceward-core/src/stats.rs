@@ -13,6 +13,8 @@ pub struct BackendStats {
     pub oldest_open_claim: Option<Duration>,
     /// Whether a write is known to be on a disk before it is answered.
     pub synced: bool,
+    /// Keys that were in doubt when they expired, since the opening.
+    pub doubts_expired: u64,
     /// Present for the embedded engine.
     pub engine: Option<EngineStats>,
 }

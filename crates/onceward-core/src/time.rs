@@ -55,6 +55,7 @@ pub struct Span(u64);
 
 impl Span {
     /// The longest TTL or lease: 100 years. Redis scripts count exactly only up to the year 2255.
+    /// A key in doubt that is kept for this long counts as kept until it is settled.
     pub const MAX: Self = Self(36_525 * 86_400 * 1_000_000);
 
     /// Checks a caller's TTL or lease. `what` names it in the error.

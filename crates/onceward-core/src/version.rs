@@ -2,7 +2,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Result};
+use crate::response::StoredResponse;
+use crate::{Error, ErrorKind, RecordId, Result};
 
 /// Names one writer of one record: a random id of the open store, then a sequence number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,9 +20,25 @@ pub enum ResultForm {
     Http = 3,
 }
 
+impl ResultForm {
+    /// Refuses a result for `id` that this reader could not replay.
+    pub fn check(self, id: &RecordId, result: &[u8]) -> Result<()> {
+        let is_response =
+            || matches!(StoredResponse::decode(result), Some(StoredResponse::Whole { .. }));
+        let (reader, wanted) = match self {
+            Self::Typed if serde_json::from_slice::<serde::de::IgnoredAny>(result).is_err() => {
+                ("Tenant::run", "JSON")
+            }
+            Self::Http if !is_response() => ("the HTTP layer", "an encoded response"),
+            _ => return Ok(()),
+        };
+        let message = format!("{id:?} is read by {reader}, so its result must be {wanted}");
+        Err(Error::new(ErrorKind::InvalidInput, message))
+    }
+}
+
 impl Token {
-    /// The two bits below `FORMAT_2` hold the form. There they need no new field, so replicas of
-    /// format 1 can still read the record.
+    /// The two bits below `FORMAT_2` hold the form.
     const FORM_SHIFT: u8 = 5;
     /// The top bit of the sequence number, which format 1 never set.
     const FORMAT_2: (usize, u8) = (8, 0x80);
@@ -43,7 +60,8 @@ impl Token {
         self
     }
 
-    pub(crate) fn result_form(self) -> Option<ResultForm> {
+    /// The form that [`with_result_form`](Self::with_result_form) gave it.
+    pub fn result_form(self) -> Option<ResultForm> {
         // An import of format 1 made up tokens with no id and a random sequence number.
         if self.may_be_format_1() || self.0[..8] == [0; 8] {
             return None;

@@ -24,6 +24,7 @@ use onceward_http::{Completion, IdempotencyLayer};
 use serde_json::Value;
 
 const SENDER: &str = "stripe";
+const PAID: &str = "payment_intent.succeeded";
 /// An older signature may be on a delivery that somebody has recorded.
 const SIGNATURE_AGE_MAX: Duration = Duration::from_secs(300);
 
@@ -66,6 +67,15 @@ async fn check_signature(State(secret): State<Arc<str>>, request: Request, next:
     next.run(Request::from_parts(parts, Body::from(body))).await
 }
 
+/// Stripe can send two events for one payment. A payment succeeds only once, so its own id is the
+/// key. Events of a type that an object can have many times, such as updates, go by their ids.
+fn key_of(event: &Value) -> Option<String> {
+    match event["type"].as_str()? {
+        PAID => Some(format!("{PAID}:{}", event["data"]["object"]["id"].as_str()?)),
+        _ => event["id"].as_str().map(String::from),
+    }
+}
+
 fn cents_in(row: Option<Vec<u8>>) -> u64 {
     row.and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_be_bytes)
 }
@@ -82,7 +92,7 @@ async fn handle_event(
     }
     // The credit and the answer are one write, so it is safe for a later attempt to get here.
     let committed = completion.commit_with(move |tables| {
-        if event["type"] == "payment_intent.succeeded" {
+        if event["type"] == PAID {
             let paid = event["data"]["object"]["amount"].as_u64().unwrap_or_default();
             let balance = cents_in(tables.get("balances", "shop")?).saturating_add(paid);
             tables.put("balances", "shop", balance.to_be_bytes())?;
@@ -97,10 +107,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let args = Args::parse();
     let secret = std::env::var("STRIPE_WEBHOOK_SECRET").map_err(|_| "set STRIPE_WEBHOOK_SECRET")?;
     let store = Store::open(&args.data)?;
-    let once_for_each_event =
-        IdempotencyLayer::webhook(store.clone(), SENDER).key_from(|_, body| {
-            Ok(serde_json::from_slice::<Value>(body)?["id"].as_str().map(String::from))
-        });
+    // The handler's whole effect commits with its answer, so it may run again after a crash.
+    let once_for_each_event = IdempotencyLayer::webhook(store.clone(), SENDER)
+        .key_from(|_, body| Ok(key_of(&serde_json::from_slice(body)?)))
+        .resume();
     let balances = store.tenant(SENDER)?.table("balances");
     let balance = async move || {
         let row = balances.get("shop").await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;

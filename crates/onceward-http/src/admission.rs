@@ -15,7 +15,7 @@ use crate::body::{Body, Tail};
 use crate::fields::Fields;
 use crate::fingerprint::{self, Format1};
 use crate::run::{Protection, Run};
-use crate::settings::{Protocol, Settings};
+use crate::settings::{GrpcMethods, Protocol, Settings};
 use crate::stored::NoReplay;
 use crate::{Completion, IdempotencyLayer, Problem, ProblemKind, canonical, key, refusal, stored};
 
@@ -42,17 +42,17 @@ enum Admitted {
 /// Returns `None` if the request passes through untouched.
 pub fn screen(layer: &IdempotencyLayer, parts: &Parts) -> Option<Screened> {
     let settings = &layer.0;
-    let is_covered = match &settings.protocol {
-        Protocol::Grpc(methods) => methods.iter().any(|method| method == parts.uri.path()),
-        Protocol::Http | Protocol::Webhook => true,
-    };
-    if !is_covered || !settings.methods.contains(&parts.method) {
+    if let Protocol::Grpc(methods) = &settings.protocol
+        && !methods.protected.iter().any(|method| method == parts.uri.path())
+    {
+        let refusal = refuse_unlisted_call(settings, methods, parts)?;
+        return Some(Screened { settings: settings.clone(), key: Some(Err(refusal)) });
+    }
+    let mut covered = settings.methods.iter().chain(&settings.methods_with_optional_key);
+    if !covered.any(|method| method == parts.method) {
         return None;
     }
-    let from_header = || {
-        let key = key::from_headers(&parts.headers, &settings.header, settings.key_length_max)?;
-        key_to_claim(settings, parts, key)
-    };
+    let from_header = || key_to_claim(settings, parts, key_in_headers(settings, parts)?);
     let key = match settings.key_from {
         Some(_) => None,
         None => Some(
@@ -62,6 +62,37 @@ pub fn screen(layer: &IdempotencyLayer, parts: &Parts) -> Option<Screened> {
         ),
     };
     Some(Screened { settings: settings.clone(), key })
+}
+
+/// A client that sends a key counts on it, and a typo in the list must not leave it unprotected.
+fn refuse_unlisted_call(
+    settings: &Settings,
+    methods: &GrpcMethods,
+    parts: &Parts,
+) -> Option<Problem> {
+    let (path, is_claimed_outside) =
+        (parts.uri.path(), parts.extensions.get::<Attempt>().is_some());
+    let has_key = parts.headers.contains_key(&settings.header);
+    (has_key && !is_claimed_outside && !methods.lets_pass(path)).then(|| {
+        Problem::misconfigured(&format!(
+            "a call of {path:?} has a key, but `grpc` does not list that method; list it, or let \
+             it pass with `GrpcLayer::pass`"
+        ))
+    })
+}
+
+fn key_in_headers(settings: &Settings, parts: &Parts) -> Result<Option<String>, Problem> {
+    let under = |name| key::from_headers(&parts.headers, name, settings.key_length_max);
+    let key = under(&settings.header)?;
+    let Some(alias) = &settings.header_alias else { return Ok(key) };
+    match (key, under(alias)?) {
+        // A signature covers only one of them.
+        (Some(key), Some(other)) if key != other => {
+            let detail = format!("The {} and {alias} headers differ.", settings.header);
+            Err(Problem::new(ProblemKind::InvalidKey, detail))
+        }
+        (key, other) => Ok(key.or(other)),
+    }
 }
 
 fn hook_panicked<T>(panic: Box<dyn std::any::Any + Send>) -> Result<T, Problem> {
@@ -90,7 +121,11 @@ fn key_to_claim(
     found: Option<String>,
 ) -> Result<Option<String>, Problem> {
     let key = match (found, &settings.key_prefix) {
-        (None, _) if (settings.key_optional)(parts) => return Ok(None),
+        (None, _)
+            if !settings.methods.contains(&parts.method) || (settings.key_optional)(parts) =>
+        {
+            return Ok(None);
+        }
         (None, _) => {
             let detail = match settings.key_from {
                 None => format!("This request needs the {} header.", settings.header),
@@ -232,9 +267,11 @@ async fn admit(
         [parts.method.as_str(), " ", canonical::original_uri(parts).unwrap_or(&parts.uri).path()]
             .concat()
     };
-    let outcome = match internal::claim(claim, settings.resume, label, format_1).await {
+    let outcome = match internal::claim(claim, settings.takeover(), label, format_1).await {
         Ok(Answer::Outcome(outcome)) => outcome,
-        Ok(Answer::InDoubt(_)) => return Err(Problem::outcome_unknown(false)),
+        Ok(Answer::InDoubt(_) | Answer::OtherType { .. }) => {
+            return Err(Problem::outcome_unknown(false));
+        }
         Err(error) => {
             return without_the_store(settings, parts, error).map(|it| Admitted::Run(it, body));
         }
@@ -290,12 +327,12 @@ fn replay(settings: &Settings, result: &[u8]) -> Result<Response<Body>, Problem>
     };
     stored::replay(result).or_else(|cause| match cause {
         // A sender reads only the status, and would take a 500 as a reason to go on delivering.
-        NoReplay::TooLarge(status) if settings.protocol == Protocol::Webhook => {
+        NoReplay::NotStored(status) if settings.protocol == Protocol::Webhook => {
             stored::bare(status).ok_or_else(unreadable)
         }
-        NoReplay::TooLarge(status) => {
+        NoReplay::NotStored(status) => {
             let detail = format!(
-                "The request was carried out and answered with status {status}, but the response was too large to keep."
+                "The request was carried out and answered with status {status}, but the response could not be kept."
             );
             Err(Problem::new(ProblemKind::ResponseNotStored, detail))
         }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::Response;
 use onceward::{Claim, Error, ErrorKind, Result, SqlTransaction, Transaction};
+use onceward_core::rules::Conclusion;
 use parking_lot::Mutex;
 
 use crate::body::{Body, BoxError, Tail};
@@ -148,9 +149,9 @@ fn encode(settings: &Settings, response: Response<Body>) -> Result<Encoded> {
     let result = result.ok_or_else(|| {
         Error::new(ErrorKind::TooLarge, format!("the response is over the limit of {limit} bytes"))
     })?;
-    let disposition =
-        result::chosen_disposition(settings, &parts).unwrap_or(Disposition::of(parts.status));
-    let is_success = disposition == Disposition::Complete;
+    let conclusion = result::chosen_conclusion(settings, &parts, false);
+    let is_success =
+        conclusion.or(Disposition::of(parts.status).conclusion()) == Some(Conclusion::Completed);
     Ok(Encoded { response: Response::from_parts(parts, body), result, is_success })
 }
 

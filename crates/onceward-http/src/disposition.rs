@@ -1,6 +1,7 @@
 use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
 use http::{StatusCode, request};
+use onceward_core::rules::{Conclusion, Report};
 use serde::de::IgnoredAny;
 
 use crate::canonical::ContentType;
@@ -29,40 +30,55 @@ pub enum Disposition {
     Release,
     /// The outcome is unknown: store nothing, and treat a retry as one after a crash.
     Abandon,
+    /// Leave it to the layer, which knows more than the status: see [`of`](Self::of).
+    Infer,
 }
 
 impl Disposition {
-    /// What the status alone says.
+    /// What the status alone says: `Complete` for a success or a plain redirect, `Fail` for a
+    /// client error that is final, and otherwise `Infer`.
     ///
-    /// | status | disposition | why |
-    /// |---|---|---|
-    /// | 307, 308, 401, 405, 407, 411, 413, 414, 415, 417, 421, 425, 426, 428, 429, 431 | `Release` | The request was turned away unread. |
-    /// | 408, 503, 504 | `Abandon` | A time-out answers so, after it cut the handler off. |
-    /// | other 4xx and 5xx | `Fail` | |
-    /// | the rest | `Complete` | |
+    /// A status is weak evidence, because a handler may pass on the answer of a service that it
+    /// called after its own effect. So the layer also looks at whether the handler ever waited, and
+    /// at its steps. The first row that fits decides:
     ///
-    /// Unless it is given a classifier, the layer also releases the key after a 400 or 422 for JSON
-    /// that does not parse, and after a 503 from a service that waited for nothing.
+    /// | response | the key |
+    /// |---|---|
+    /// | any error, while a step has begun and not ended | is in doubt |
+    /// | 307, 308, 405, 411, 413, 414, 415, 417, 421, 426, 428, 431, or 400 or 422 for JSON that does not parse, from a service that never waited | is released |
+    /// | 401, 407, 425, 429 or 503 from a service that never waited | is [turned away](onceward::Status::TurnedAway) |
+    /// | any of those after a wait; 408 and 504 | is in doubt |
+    /// | another 5xx, if the key has a recovery point, a step or a stored request, or the layer resumes | is in doubt |
+    /// | another 4xx or 5xx | has failed |
+    /// | the rest | is complete |
     pub fn of(status: StatusCode) -> Self {
-        match status.as_u16() {
-            307
-            | 308
-            | 401
-            | 405
-            | 407
-            | 411
-            | 413..=415
-            | 417
-            | 421
-            | 425
-            | 426
-            | 428
-            | 429
-            | 431 => Self::Release,
-            408 | 503 | 504 => Self::Abandon,
-            400.. => Self::Fail,
-            _ => Self::Complete,
+        match report_of(status) {
+            Report::Success => Self::Complete,
+            Report::Refused => Self::Fail,
+            _ => Self::Infer,
         }
+    }
+
+    /// `None` leaves it to the rule.
+    pub(crate) fn conclusion(self) -> Option<Conclusion> {
+        match self {
+            Self::Complete => Some(Conclusion::Completed),
+            Self::Fail => Some(Conclusion::Failed),
+            Self::Release => Some(Conclusion::Released),
+            Self::Abandon => Some(Conclusion::InDoubt),
+            Self::Infer => None,
+        }
+    }
+}
+
+fn report_of(status: StatusCode) -> Report {
+    match status.as_u16() {
+        307 | 308 | 405 | 411 | 413..=415 | 417 | 421 | 426 | 428 | 431 => Report::Rejected,
+        401 | 407 | 425 | 429 | 503 => Report::NotAdmitted,
+        408 | 504 => Report::TimedOut,
+        500.. => Report::ServerError,
+        400.. => Report::Refused,
+        _ => Report::Success,
     }
 }
 
@@ -70,27 +86,31 @@ impl Disposition {
 pub(crate) struct Observed {
     /// The request's body, if it claims to be uncompressed JSON.
     json: Option<Bytes>,
-    /// A service that never waited cannot have been cut off by a time-out.
-    pub(crate) waited: bool,
+    /// A service that never waited has called no other, and cannot have been cut off.
+    pub(crate) has_waited: bool,
 }
 
 impl Observed {
     pub(crate) fn of_request(parts: &request::Parts, body: &Bytes) -> Self {
         let is_json =
             ContentType::of(parts).is_json() && !parts.headers.contains_key(CONTENT_ENCODING);
-        Self { json: is_json.then(|| body.clone()), waited: false }
+        Self { json: is_json.then(|| body.clone()), has_waited: false }
     }
 
-    pub(crate) fn disposition(&self, status: StatusCode) -> Disposition {
-        match status {
-            StatusCode::SERVICE_UNAVAILABLE if !self.waited => Disposition::Release,
+    pub(crate) fn report(&self, status: StatusCode) -> Report {
+        match status.as_u16() {
             // A parser that reads as it goes may find a wrong type before it finds the bad syntax.
-            StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY
-                if self.is_malformed_json() =>
-            {
-                Disposition::Release
-            }
-            _ => Disposition::of(status),
+            400 | 422 if self.is_malformed_json() => Report::Rejected,
+            _ => report_of(status),
+        }
+    }
+
+    /// To a webhook's sender only a 2xx is a success, and a 404 is a wrong address.
+    pub(crate) fn report_to_sender(&self, status: StatusCode) -> Report {
+        match self.report(status) {
+            Report::Success if !status.is_success() => Report::Refused,
+            _ if status == StatusCode::NOT_FOUND => Report::Rejected,
+            report => report,
         }
     }
 

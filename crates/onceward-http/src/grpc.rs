@@ -9,21 +9,27 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::body::BoxError;
+use crate::settings::Protocol;
 use crate::{Body, Idempotency, IdempotencyLayer};
 
 /// Makes a gRPC server's unary calls safe to retry. [`IdempotencyLayer::grpc`] makes one.
 ///
-/// The key is the metadata `idempotency-key`, and hooks see metadata as headers. Methods that were
-/// not named pass through untouched; name no streaming one. A replay has the metadata
+/// The key is the metadata `idempotency-key`, and hooks see metadata as headers. Name no streaming
+/// method. A call of a method that was not named passes through untouched if it has no key, and is
+/// refused if it has one, unless you let it [`pass`](Self::pass). A replay has the metadata
 /// `idempotent-replayed`, and a refusal has `idempotency-problem` with its
 /// [code](crate::ProblemKind::code).
 ///
-/// | the handler's status | the key |
+/// The handler's status does to its key what [an HTTP status](crate::Disposition::of) would:
+///
+/// | gRPC | HTTP |
 /// |---|---|
-/// | `OK` | is complete |
-/// | `UNAUTHENTICATED`, `UNIMPLEMENTED`, `RESOURCE_EXHAUSTED`, and `UNAVAILABLE` without any wait | is released |
-/// | `CANCELLED`, `DEADLINE_EXCEEDED`, and any other `UNAVAILABLE` | is in doubt |
-/// | the rest | has failed, and retries replay that status |
+/// | `OK` | 200 |
+/// | `UNIMPLEMENTED` | 405 |
+/// | `UNAUTHENTICATED`, `RESOURCE_EXHAUSTED`, `UNAVAILABLE` | 401, 429, 503 |
+/// | `CANCELLED`, `DEADLINE_EXCEEDED` | 504 |
+/// | `INTERNAL`, `UNKNOWN`, `DATA_LOSS` | 500 |
+/// | the rest | a final 4xx |
 ///
 /// The fingerprint covers the method and the message's bytes. Some libraries write the entries of a
 /// `map` field in another order each time; for such messages, supply a
@@ -46,6 +52,24 @@ use crate::{Body, Idempotency, IdempotencyLayer};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GrpcLayer(pub(crate) IdempotencyLayer);
+
+impl GrpcLayer {
+    /// Lets calls of these methods, or of these whole services, pass unprotected although they
+    /// have a key. Write each as `/package.Service/Method` or `/package.Service`. The health and
+    /// reflection services always pass.
+    pub fn pass(self, methods_or_services: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        Self(self.0.with(|settings| {
+            if let Protocol::Grpc(methods) = &mut settings.protocol {
+                methods.passing.extend(methods_or_services.into_iter().map(path));
+            }
+        }))
+    }
+}
+
+/// A method's or a service's name as the path of a call starts.
+pub(crate) fn path(name: impl AsRef<str>) -> String {
+    format!("/{}", name.as_ref().trim_matches('/'))
+}
 
 impl<S> Layer<S> for GrpcLayer {
     type Service = Grpc<S>;

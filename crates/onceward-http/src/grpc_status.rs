@@ -3,9 +3,10 @@
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use onceward_core::rules::Report;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use crate::{Disposition, Problem, ProblemKind};
+use crate::{Problem, ProblemKind};
 
 pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE_ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
@@ -27,23 +28,22 @@ enum Code {
     Unauthenticated = 16,
 }
 
-/// Mirrors what the matching HTTP statuses mean. `waited` is whether the handler ever had to wait.
-pub(crate) fn disposition(headers: &HeaderMap, waited: bool) -> Disposition {
-    let status = headers.get(STATUS).and_then(|value| value.to_str().ok()?.parse::<u8>().ok());
-    let is_any = |codes: &[Code]| codes.iter().any(|&code| status == Some(code as u8));
-    if is_any(&[Code::Ok]) {
-        Disposition::Complete
-    } else if is_any(&[Code::Unauthenticated, Code::Unimplemented, Code::ResourceExhausted])
-        || is_any(&[Code::Unavailable]) && !waited
-    {
-        Disposition::Release
-    } else if status.is_none()
-        || is_any(&[Code::Cancelled, Code::DeadlineExceeded, Code::Unavailable])
-    {
-        Disposition::Abandon
-    } else {
-        Disposition::Fail
-    }
+/// What the matching HTTP status would say. A call without a status was cut off.
+pub(crate) fn report(headers: &HeaderMap) -> Report {
+    use Code::*;
+    let Some(status) = headers.get(STATUS).and_then(|it| it.to_str().ok()?.parse::<u8>().ok())
+    else {
+        return Report::TimedOut;
+    };
+    let reports: [(&[Code], _); 5] = [
+        (&[Ok], Report::Success),
+        (&[Unimplemented], Report::Rejected),
+        (&[Unauthenticated, ResourceExhausted, Unavailable], Report::NotAdmitted),
+        (&[Cancelled, DeadlineExceeded], Report::TimedOut),
+        (&[Internal, Unknown, DataLoss], Report::ServerError),
+    ];
+    let found = reports.into_iter().find(|(codes, _)| codes.iter().any(|&it| it as u8 == status));
+    found.map_or(Report::Refused, |(_, report)| report)
 }
 
 /// A response that has only a status.

@@ -21,7 +21,7 @@
 //!
 //! | request | answer |
 //! |---|---|
-//! | a method other than POST or PATCH | passes through |
+//! | a PUT or DELETE without a key, or a method other than those, POST and PATCH | passes through |
 //! | no key, or an empty, repeated, malformed or overlong one | 400 |
 //! | no tenant | 401 |
 //! | a body over the limit | 413 |
@@ -29,7 +29,7 @@
 //! | a retry | the same response, with `Idempotent-Replayed: true` |
 //! | a retry while the handler runs | 409 |
 //! | the same key with another method, path, query, media type or body | 422 |
-//! | a retry after a crash, a panic or a time-out inside the layer | 500, and the handler does not run |
+//! | a retry after a crash, a panic or [an answer that leaves doubt](Disposition::of) | 500, and the handler does not run |
 //! | quota reached; store unavailable or overloaded | 429; 503 |
 //!
 //! The handler finds its [`onceward::Attempt`] in the request's extensions, and a [`Completion`] to

@@ -39,7 +39,7 @@ pub enum ProblemKind {
     KeyReused,
     /// A request with this key was cut short, and may have taken effect.
     OutcomeUnknown,
-    /// The request was carried out, but its response was too large to keep.
+    /// The request was carried out, but its response was too large to keep, or could not be redacted.
     ResponseNotStored,
     /// The request was carried out, but its stored result is not a response.
     ResponseUnreadable,

@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderValue, Response};
+use http::{HeaderValue, Response, StatusCode};
 use onceward_core::callback::panic_message;
 
 use crate::settings::{Protocol, Settings};
@@ -38,9 +38,19 @@ pub(crate) fn refuse(settings: &Settings, problem: &Problem) -> Response<Body> {
     response.map(Body::from)
 }
 
+fn status(settings: &Settings, problem: &Problem) -> StatusCode {
+    let status = problem.kind().describe().0;
+    // Some senders deliver again only after a 5xx or a 429.
+    let would_lose_the_event = settings.protocol == Protocol::Webhook
+        && problem.is_retryable()
+        && status.is_client_error()
+        && status != StatusCode::TOO_MANY_REQUESTS;
+    if would_lose_the_event { StatusCode::SERVICE_UNAVAILABLE } else { status }
+}
+
 fn head(settings: &Settings, problem: &Problem, content_type: &'static str) -> Response<Bytes> {
     let mut response = Response::new(Bytes::new());
-    *response.status_mut() = problem.kind().describe().0;
+    *response.status_mut() = status(settings, problem);
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     headers.extend(problem.retry_after().map(|wait| (RETRY_AFTER, wait.as_secs().into())));
@@ -51,7 +61,7 @@ fn head(settings: &Settings, problem: &Problem, content_type: &'static str) -> R
 }
 
 fn problem_details(settings: &Settings, problem: &Problem) -> Response<Bytes> {
-    let (status, code, title) = problem.kind().describe();
+    let ((_, code, title), status) = (problem.kind().describe(), status(settings, problem));
     // In the words of Stripe's API, whose clients act on them.
     let error_type = match problem.kind() {
         ProblemKind::InProgress | ProblemKind::KeyReused => "idempotency_error",

@@ -3,18 +3,24 @@
 use http::header::CONTENT_LENGTH;
 use http::{Response, response};
 use onceward::internal;
+use onceward_core::rules::Conclusion;
 
 use crate::body::{Body, BoxError, Tail};
 use crate::settings::Settings;
 use crate::{Disposition, stored};
 
-/// What the handler or the classifier asks for.
-pub(crate) fn chosen_disposition(
+/// What the handler or the classifier asks for, unless they leave it to the layer.
+pub(crate) fn chosen_conclusion(
     settings: &Settings,
     parts: &response::Parts,
-) -> Option<Disposition> {
-    let of_handler = parts.extensions.get::<Disposition>().copied();
-    of_handler.or_else(|| settings.classify.as_ref().map(|classify| classify(parts)))
+    has_open_step: bool,
+) -> Option<Conclusion> {
+    if let Some(of_handler) = parts.extensions.get::<Disposition>() {
+        return of_handler.conclusion();
+    }
+    // A classifier sees only the response, so it cannot speak for a step.
+    let classified = settings.classify.as_ref()?(parts).conclusion();
+    classified.filter(|&it| it != Conclusion::Failed || !has_open_step)
 }
 
 pub(crate) fn body_bytes_max(settings: &Settings) -> usize {

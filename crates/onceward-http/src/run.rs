@@ -1,22 +1,23 @@
 //! The second half of a request's way, for every adapter: run the handler, and settle its key.
 
 use std::future::poll_fn;
-use std::panic::AssertUnwindSafe;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
 use http::{HeaderValue, Response, request, response};
-use onceward::Claim;
+use onceward::{Claim, internal};
 use onceward_core::callback::{contain, panic_message};
+use onceward_core::rules::{self, Conclusion, Evidence, Redelivery, Report};
 
 use crate::background::Cost;
 use crate::body::{Body, BoxError, Tail};
 use crate::completion::{ClaimSlot, Completion};
 use crate::disposition::Observed;
 use crate::settings::{Protocol, Settings};
-use crate::{Disposition, Problem, grpc_status, refusal, result, stored};
+use crate::{Problem, grpc_status, refusal, result, stored};
 
 pub(crate) enum Protection {
     Claimed(Arc<ClaimSlot>),
@@ -83,7 +84,7 @@ impl Run {
                 let mut handler = pin!(handler());
                 poll_fn(|context| {
                     let polled = handler.as_mut().poll(context);
-                    observed.waited |= polled.is_pending();
+                    observed.has_waited |= polled.is_pending();
                     polled
                 })
                 .await?
@@ -138,14 +139,18 @@ async fn settle(
     if is_grpc {
         body = body.buffer(result::body_bytes_max(settings)).await;
     }
-    let store_result = match disposition(settings, observed, parts, &body) {
-        Disposition::Complete => Claim::complete,
-        Disposition::Fail => Claim::fail,
-        Disposition::Release => {
+    let store_result = match conclude(settings, &claim, observed, parts, &body) {
+        Conclusion::Completed => Claim::complete,
+        Conclusion::Failed => Claim::fail,
+        Conclusion::Released => {
             claim.release().await.unwrap_or_else(log);
             return Ok(body);
         }
-        Disposition::Abandon => return Ok(body),
+        Conclusion::TurnedAway => {
+            internal::turn_away(claim).await.unwrap_or_else(log);
+            return Ok(body);
+        }
+        Conclusion::InDoubt => return Ok(body),
     };
     if !is_grpc {
         body = body.buffer(result::body_bytes_max(settings)).await;
@@ -157,41 +162,74 @@ async fn settle(
         );
         return Ok(body);
     }
-    let result = result::encode(settings, parts, &body)?.unwrap_or_else(|| {
-        contain(|| tracing::warn!(target: "onceward", ?attempt, "a response is too large to be replayed"));
-        stored::too_large(parts.status)
-    });
+    let encoded = catch_unwind(AssertUnwindSafe(|| result::encode(settings, parts, &body)));
+    let (result, answer) = match encoded.unwrap_or_else(|panic| Err(panic_message(&*panic).into()))
+    {
+        Ok(Some(result)) => (result, Ok(body)),
+        Ok(None) => {
+            contain(
+                || tracing::warn!(target: "onceward", ?attempt, "a response is too large to be replayed"),
+            );
+            (stored::status_only(parts.status), Ok(body))
+        }
+        // The work is done, and each later attempt would do it again and fail here again.
+        Err(error) if settings.resume || attempt.request().is_some() => {
+            (stored::status_only(parts.status), Err(error))
+        }
+        Err(error) => return Err(error),
+    };
     store_result(claim, result).await.unwrap_or_else(log);
-    Ok(body)
+    answer
 }
 
-fn disposition(
+fn conclude(
     settings: &Settings,
+    claim: &Claim,
     observed: &Observed,
     parts: &response::Parts,
     body: &Body,
-) -> Disposition {
-    let chosen = |parts| result::chosen_disposition(settings, parts);
-    match settings.protocol {
-        Protocol::Http => chosen(parts).unwrap_or_else(|| observed.disposition(parts.status)),
+) -> Conclusion {
+    let with_status;
+    let (parts, report, redelivery) = match settings.protocol {
+        Protocol::Http => (parts, observed.report(parts.status), Redelivery::No),
         Protocol::Webhook => {
-            chosen(parts).unwrap_or_else(|| match observed.disposition(parts.status) {
-                _ if parts.status.is_success() => Disposition::Complete,
-                Disposition::Release => Disposition::Release,
-                _ => Disposition::Abandon,
-            })
+            (parts, observed.report_to_sender(parts.status), Redelivery::UntilSuccess)
         }
         Protocol::Grpc(_) => {
-            let status = match &body.tail {
-                Tail::Trailers(trailers) => trailers.get(grpc_status::STATUS).cloned(),
-                // A unary call sends a message only if it has succeeded.
-                Tail::Unread(_) => Some(0.into()),
-                Tail::Nothing | Tail::Broken(_) => None,
-            };
-            let mut parts = parts.clone();
-            parts.headers.extend(status.map(|status| (grpc_status::STATUS, status)));
-            result::chosen_disposition(settings, &parts)
-                .unwrap_or_else(|| grpc_status::disposition(&parts.headers, observed.waited))
+            with_status = with_grpc_status(parts, body);
+            (&with_status, grpc_status::report(&with_status.headers), Redelivery::No)
         }
+    };
+    let has_open_step = internal::has_open_step(claim);
+    if let Some(chosen) = result::chosen_conclusion(settings, parts, has_open_step) {
+        return chosen;
     }
+    let is_resumable = settings.resume || internal::is_resumable(claim);
+    let has_waited = observed.has_waited;
+    let conclusion =
+        rules::conclude(report, Evidence { has_waited, has_open_step, is_resumable, redelivery });
+    if (report, redelivery, conclusion)
+        == (Report::NotAdmitted, Redelivery::No, Conclusion::TurnedAway)
+    {
+        static ADVISED: Once = Once::new();
+        ADVISED.call_once(|| contain(|| tracing::warn!(
+            target: "onceward",
+            "a request was turned away inside the idempotency layer, so its key cannot be used \
+             again: put authentication, rate limits and load shedding outside the layer"
+        )));
+    }
+    conclusion
+}
+
+/// The response's head, with the status that may have followed its body.
+fn with_grpc_status(parts: &response::Parts, body: &Body) -> response::Parts {
+    let status = match &body.tail {
+        Tail::Trailers(trailers) => trailers.get(grpc_status::STATUS).cloned(),
+        // A unary call sends a message only if it has succeeded.
+        Tail::Unread(_) => Some(0.into()),
+        Tail::Nothing | Tail::Broken(_) => None,
+    };
+    let mut parts = parts.clone();
+    parts.headers.extend(status.map(|status| (grpc_status::STATUS, status)));
+    parts
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Method, Response, request, response};
 use onceward::{Fingerprint, Store};
+use onceward_core::rules::Takeover;
 
 use crate::background::Background;
 use crate::body::BoxError;
@@ -24,8 +25,23 @@ pub(crate) enum Protocol {
     Http,
     /// Any answer but a success makes the sender deliver again.
     Webhook,
-    /// With the paths of the unary methods that take a key.
-    Grpc(Vec<String>),
+    Grpc(GrpcMethods),
+}
+
+/// The calls of a gRPC server, by their paths.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct GrpcMethods {
+    /// The unary methods that take a key.
+    pub(crate) protected: Vec<String>,
+    /// The methods and the whole services that ignore one.
+    pub(crate) passing: Vec<String>,
+}
+
+impl GrpcMethods {
+    pub(crate) fn lets_pass(&self, path: &str) -> bool {
+        let service = path.rsplit_once('/').map(|(service, _)| service);
+        self.passing.iter().any(|passing| passing == path || Some(passing.as_str()) == service)
+    }
 }
 
 #[derive(Clone)]
@@ -34,7 +50,11 @@ pub(crate) struct Settings {
     pub(crate) protocol: Protocol,
     pub(crate) tenant: OnRequest<Option<String>>,
     pub(crate) methods: Vec<Method>,
+    /// These honour a key, and need none.
+    pub(crate) methods_with_optional_key: Vec<Method>,
     pub(crate) header: HeaderName,
+    /// Another name for `header`.
+    pub(crate) header_alias: Option<HeaderName>,
     /// It replaces `header`.
     pub(crate) key_from: Option<OnBody<Result<Option<String>, BoxError>>>,
     pub(crate) key_prefix: Option<String>,
@@ -69,7 +89,9 @@ impl Settings {
             protocol: Protocol::Http,
             tenant,
             methods: vec![Method::POST, Method::PATCH],
+            methods_with_optional_key: vec![Method::PUT, Method::DELETE],
             header: HeaderName::from_static("idempotency-key"),
+            header_alias: None,
             key_from: None,
             key_prefix: None,
             key_length_max: 255,
@@ -93,6 +115,15 @@ impl Settings {
             background_bytes_max: 128 << 20,
             documentation_url: "/docs/idempotency".into(),
             challenge: HeaderValue::from_static("Bearer"),
+        }
+    }
+
+    pub(crate) fn takeover(&self) -> Takeover {
+        match (&self.protocol, self.resume) {
+            (Protocol::Webhook, true) => Takeover::RedeliveredOrInDoubt,
+            (Protocol::Webhook, false) => Takeover::Redelivered,
+            (_, true) => Takeover::Always,
+            (_, false) => Takeover::Never,
         }
     }
 

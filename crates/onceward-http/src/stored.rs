@@ -1,14 +1,12 @@
-//! A response as a stored result. docs/format.md spells the encoding out.
+//! From a response to a stored result, and back.
 
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Response, StatusCode};
-use onceward_core::codec;
-use serde::{Deserialize, Serialize, Serializer};
+use onceward_core::response::{Fields, Raw, StoredResponse as Stored};
 
 use crate::body::{Body, Tail};
 
-const MAGIC: &[u8] = b"OWH1";
 const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 /// They describe one connection or one moment.
 const NEVER_STORED: [&str; 9] = [
@@ -47,48 +45,8 @@ impl StoredHeaders {
 /// Why a stored result gives no response.
 pub(crate) enum NoReplay {
     /// With the status that it had.
-    TooLarge(u16),
+    NotStored(u16),
     Unreadable,
-}
-
-/// Bytes as one run, where serde would write a slice byte by byte.
-#[derive(Deserialize)]
-struct Raw<'a>(&'a [u8]);
-
-impl Serialize for Raw<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(self.0)
-    }
-}
-
-type Fields<'a> = Vec<(&'a str, Raw<'a>)>;
-
-#[derive(Serialize, Deserialize)]
-enum Stored<'a> {
-    Whole {
-        status: u16,
-        #[serde(borrow)]
-        headers: Fields<'a>,
-        body: Raw<'a>,
-        trailers: Fields<'a>,
-    },
-    TooLarge {
-        status: u16,
-    },
-}
-
-impl<'a> Stored<'a> {
-    fn decode(bytes: &'a [u8]) -> Option<Self> {
-        codec::decode(bytes.strip_prefix(MAGIC)?).ok()
-    }
-
-    fn encode(&self) -> Vec<u8> {
-        let body_bytes = if let Self::Whole { body, .. } = self { body.0.len() } else { 0 };
-        let mut bytes = Vec::with_capacity(body_bytes + 256);
-        bytes.extend(MAGIC);
-        codec::encode_into(self, &mut bytes);
-        bytes
-    }
 }
 
 /// The stored result that the layer replays as `response`. Use it to
@@ -124,8 +82,8 @@ pub(crate) fn whole(
 }
 
 /// Stands in for a response, so that a retry does not run the handler again.
-pub(crate) fn too_large(status: StatusCode) -> Vec<u8> {
-    Stored::TooLarge { status: status.as_u16() }.encode()
+pub(crate) fn status_only(status: StatusCode) -> Vec<u8> {
+    Stored::StatusOnly { status: status.as_u16() }.encode()
 }
 
 fn lasting<'a>(fields: &'a HeaderMap, stored: &StoredHeaders) -> Fields<'a> {
@@ -146,7 +104,7 @@ pub struct StoredResponse<'a> {
     pub status: u16,
     /// Its headers, and then its trailers.
     pub fields: Vec<(&'a str, &'a [u8])>,
-    /// `None` if the response was too large to keep.
+    /// `None` if the response could not be kept.
     pub body: Option<&'a [u8]>,
 }
 
@@ -157,7 +115,7 @@ pub fn read_response(bytes: &[u8]) -> Option<StoredResponse<'_>> {
             let fields = headers.into_iter().chain(trailers).map(|(name, Raw(it))| (name, it));
             StoredResponse { status, fields: fields.collect(), body: Some(body.0) }
         }
-        Stored::TooLarge { status } => StoredResponse { status, fields: Vec::new(), body: None },
+        Stored::StatusOnly { status } => StoredResponse { status, fields: Vec::new(), body: None },
     })
 }
 
@@ -166,7 +124,7 @@ pub(crate) fn replay(bytes: &[u8]) -> Result<Response<Body>, NoReplay> {
         Some(Stored::Whole { status, headers, body, trailers }) => {
             rebuild(status, headers, body, trailers).ok_or(NoReplay::Unreadable)
         }
-        Some(Stored::TooLarge { status }) => Err(NoReplay::TooLarge(status)),
+        Some(Stored::StatusOnly { status }) => Err(NoReplay::NotStored(status)),
         None => Err(NoReplay::Unreadable),
     }
 }

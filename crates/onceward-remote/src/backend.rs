@@ -1,14 +1,15 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use futures_timer::Delay;
 use futures_util::{StreamExt, stream};
 use onceward::{Op, Store, internal};
 use onceward_core::callback::{contain, with_contained_waker};
 use onceward_core::{
-    Backend, BackendStats, BoxFuture, Caller, Error, ErrorKind, Page, Quota, Record, RecordId,
-    Reply, Result, Scan, Seen, Span, Submitted, Swap, TenantName, Timestamp, Usage, ready,
+    Backend, BackendStats, BoxFuture, Caller, EncryptionMark, Error, ErrorKind, Page, Quota,
+    Record, RecordId, Reply, Result, Scan, Seen, Span, Submitted, Swap, TenantName, Timestamp,
+    Usage, ready,
 };
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -20,9 +21,15 @@ use crate::runtime::Runtime;
 use crate::unused_claims::{TAKE_BACK_INTERVAL, UnusedClaims};
 use crate::usage_count::UsageCount;
 use crate::write::Call;
-use crate::{Server, Settings, Timeout, Tried};
+use crate::{Server, Settings, Timeout, Tried, doubts, encryption_mark};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+const MARK_INTERVAL: Duration = Duration::from_secs(10);
+const KEEP_DOUBTS_DELAY: Duration = Duration::from_secs(10);
+/// Well below the week for which earlier releases keep a key in doubt.
+const KEEP_DOUBTS_INTERVAL: Duration = Duration::from_secs(24 * 3600);
+/// Keeps that listing to a tenth of the time.
+const KEEP_DOUBTS_REST_PER_PAGE: u32 = 9;
 /// How long a claim waits for a new usage count before it goes by the old one.
 const USAGE_COUNT_WAIT: Duration = Duration::from_millis(250);
 const RENEWAL_BATCH_COUNT: u64 = 128;
@@ -47,6 +54,8 @@ pub(crate) struct Shared<S> {
     /// None is taken until a quota or the stats need one.
     usage_count: Mutex<Option<UsageCount>>,
     usage_count_turn: tokio::sync::Mutex<()>,
+    /// The encryption mark, as it was last read.
+    encrypts: AtomicBool,
     closed: AtomicBool,
 }
 
@@ -71,6 +80,7 @@ pub fn connect<S: Server>(
             order: Order::default(),
             usage_count: Mutex::default(),
             usage_count_turn: Default::default(),
+            encrypts: false.into(),
             closed: false.into(),
         }));
         let condition = remote.call(move |shared| async move {
@@ -82,8 +92,15 @@ pub fn connect<S: Server>(
                 || tracing::warn!(target: "onceward", "{} is not known to sync before it answers: a crash of the server can lose keys", S::NAME),
             );
         }
+        remote.call(|shared| async move { shared.apply_mark(own.encryption_mark).await }).await?;
+        if own.encryption_mark != EncryptionMark::Set {
+            remote.0.runtime.detach(read_mark_regularly(Arc::downgrade(&remote.0)));
+        }
         if own.background_sweep {
             drop(remote.0.runtime.spawn(sweep_regularly(Arc::downgrade(&remote.0))));
+        }
+        if own.keeps_doubts {
+            remote.0.runtime.detach(keep_doubts_regularly(Arc::downgrade(&remote.0)));
         }
         remote.0.runtime.detach(take_back_regularly(Arc::downgrade(&remote.0)));
         internal::store_on(&settings.store, Arc::new(remote))
@@ -99,6 +116,43 @@ async fn sweep_regularly<S: Server>(shared: Weak<Shared<S>>) -> Result<()> {
         if let Err(error) = shared.sweep().await {
             contain(|| tracing::warn!(target: "onceward", %error, "a sweep failed"));
         }
+    }
+}
+
+/// Another replica may start or stop encrypting at any time.
+async fn read_mark_regularly<S: Server>(shared: Weak<Shared<S>>) {
+    loop {
+        tokio::time::sleep(MARK_INTERVAL).await;
+        let Some(shared) = shared.upgrade().filter(|shared| !shared.closed.load(SeqCst)) else {
+            return;
+        };
+        let _tried_again = shared.apply_mark(EncryptionMark::Leave).await;
+    }
+}
+
+/// It comes round again because replicas of an earlier release may go on writing during a deploy.
+async fn keep_doubts_regularly<S: Server>(shared: Weak<Shared<S>>) {
+    let (mut next, mut pause) = (None, KEEP_DOUBTS_DELAY);
+    loop {
+        tokio::time::sleep(pause).await;
+        let Some(shared) = shared.upgrade().filter(|shared| !shared.closed.load(SeqCst)) else {
+            return;
+        };
+        let scan = next.take().unwrap_or(Scan { unfinished_only: true, ..Scan::default() });
+        let began = Instant::now();
+        pause = match doubts::keep_page(&shared.server, shared.timeout, scan).await {
+            Ok(None) => KEEP_DOUBTS_INTERVAL,
+            Ok(more) => {
+                next = more;
+                began.elapsed() * KEEP_DOUBTS_REST_PER_PAGE
+            }
+            Err(error) => {
+                contain(
+                    || tracing::warn!(target: "onceward", %error, "cannot look for keys in doubt that would expire"),
+                );
+                KEEP_DOUBTS_INTERVAL / 24
+            }
+        };
     }
 }
 
@@ -141,6 +195,12 @@ impl<S: Server> Remote<S> {
 impl<S: Server> Shared<S> {
     async fn retrying<T, F: Future<Output = Tried<T>>>(&self, once: impl Fn() -> F) -> Result<T> {
         Tries::starting_now(self.timeout).run(&self.server, once).await
+    }
+
+    async fn apply_mark(&self, wanted: EncryptionMark) -> Result<()> {
+        let is_set = self.retrying(|| encryption_mark::apply(&self.server, wanted)).await?;
+        self.encrypts.store(is_set, SeqCst);
+        Ok(())
     }
 
     async fn sweep(&self) -> Result<u64> {
@@ -207,6 +267,9 @@ impl<S: Server> Shared<S> {
     }
 
     pub(crate) fn reserve(&self, swap: &Swap) -> Result<()> {
+        if self.encrypts.load(SeqCst) && swap.starts_clear_text() {
+            return Err(EncryptionMark::refusal());
+        }
         let Some(usage_count) = &mut *self.usage_count.lock() else { return Ok(()) };
         if swap.admits() {
             usage_count.admit(swap, self.cap)?;
@@ -243,7 +306,9 @@ impl<S: Server> Backend for Remote<S> {
             if let Some(drained) = drained {
                 drained.await;
             }
-            shared.retrying(|| shared.server.scan(&scan)).await
+            let mut page = shared.retrying(|| shared.server.scan(&scan)).await?;
+            page.records.retain(|record| !encryption_mark::is_mark(&record.id));
+            Ok(page)
         })
     }
 
@@ -285,6 +350,7 @@ impl<S: Server> Backend for Remote<S> {
                     .as_ref()
                     .and_then(|usage_count| usage_count.oldest_open_claim),
                 synced,
+                doubts_expired: shared.server.doubts_expired(),
                 engine: None,
             })
         })
@@ -315,6 +381,10 @@ impl<S: Server> Backend for Remote<S> {
             shared.server.disconnect();
             Ok(())
         }))
+    }
+
+    fn encrypts(&self) -> bool {
+        self.0.encrypts.load(SeqCst)
     }
 
     fn liveness_lease(&self) -> Option<Span> {

@@ -5,6 +5,8 @@
 
 mod backend;
 mod batch;
+mod doubts;
+mod encryption_mark;
 mod order;
 mod retry;
 mod row;
@@ -18,6 +20,7 @@ mod usage_count;
 mod write;
 
 pub use backend::{Remote, connect};
+pub use doubts::ExpiredDoubts;
 pub use row::{Row, Tallied, read_record};
 pub use server::{Condition, Fault, Lane, Prospect, Server, Tally, Tried};
 pub use settings::{Settings, Timeout};

@@ -6,9 +6,9 @@ use onceward_core::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-/// Only a record with extras needs the second, so replicas of format 1 can read all others.
-const PLAIN_VERSION: u8 = 1;
-const EXTRAS_VERSION: u8 = 2;
+/// A row names the format of its record, so that an earlier release refuses one that it cannot read.
+const FIRST_VERSION: u8 = 1;
+const VERSION: u8 = 3;
 const HEAD_BYTES: usize = 1 + 8;
 
 /// What a server stores for a write.
@@ -44,7 +44,7 @@ impl Row {
         let mut body = Vec::with_capacity(bytes as usize + 192);
         body.resize(
             HEAD_BYTES,
-            if record.extras.is_some() { EXTRAS_VERSION } else { PLAIN_VERSION },
+            if record.is_stored_as_format_1() { FIRST_VERSION } else { VERSION },
         );
         codec::encode_into(record, &mut body);
         let checksum = xxh3_64(&body[HEAD_BYTES..]);
@@ -57,7 +57,7 @@ impl Row {
             held_for,
             kept_for: Span::from_micros(kept_for),
             claimed_at,
-            unfinished: record.unfinished().is_some(),
+            unfinished: record.is_unsettled(),
             bytes,
             body,
         })
@@ -70,10 +70,10 @@ pub fn read_record(id: &RecordId, written_at: Timestamp, body: &[u8]) -> Result<
     let ([version, checksum @ ..], rest) =
         body.split_first_chunk::<HEAD_BYTES>().ok_or_else(damaged)?;
     let encoded = [&codec::encode(id), rest].concat();
-    if xxh3_64(&encoded).to_le_bytes() != *checksum || *version < PLAIN_VERSION {
+    if xxh3_64(&encoded).to_le_bytes() != *checksum || *version < FIRST_VERSION {
         return Err(damaged());
     }
-    if *version > EXTRAS_VERSION {
+    if *version > VERSION {
         let message = format!("a newer release wrote {id:?}, in format {version}");
         return Err(Error::new(ErrorKind::NewerFormat, message));
     }

@@ -121,6 +121,11 @@ pub trait Server: Send + Sync + 'static {
     /// Frees up to [`Scan::PAGE_RECORDS`] expired records, and counts them.
     fn sweep_batch(&self) -> impl Future<Output = Tried<u64>> + Send;
 
+    /// How many keys in doubt it has removed after their expiry. Redis does that unseen.
+    fn doubts_expired(&self) -> u64 {
+        0
+    }
+
     /// Fails if the server is unfit to hold keys.
     fn check(&self) -> impl Future<Output = Tried<Condition>> + Send;
 

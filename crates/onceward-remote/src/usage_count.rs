@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use onceward_core::{Expect, Quota, RecordId, Result, Swap, TenantName, Timestamp, Usage, Write};
 
 use crate::Tally;
+use crate::encryption_mark::is_mark;
 
 /// A replica counts at most this often.
 const PERIOD_MIN: Duration = Duration::from_secs(1);
@@ -31,7 +32,7 @@ impl UsageCount {
     }
 
     pub(crate) fn add_page(&mut self, page: &Tally) {
-        for record in &page.records {
+        for record in page.records.iter().filter(|record| !is_mark(&record.id)) {
             self.adjust(&record.id, record.usage(), Usage::default());
             let age = record.held_since.map(|since: Timestamp| page.now.since(since).into());
             self.oldest_open_claim = self.oldest_open_claim.max(age);

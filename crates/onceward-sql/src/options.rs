@@ -60,6 +60,7 @@ impl Options {
                 limiter: Limiter::new(driver, size, &session, timeout),
                 sql: Statements::new(&table, &session.tag),
                 table,
+                expired_doubts: Default::default(),
                 create_table: self.create_table && store.create,
             })
         })

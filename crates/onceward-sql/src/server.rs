@@ -5,7 +5,7 @@ use onceward_core::{
     TenantName, Timestamp,
 };
 use onceward_remote::{
-    Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
+    Condition, ExpiredDoubts, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
 };
 
 use crate::limiter::{Limiter, Share, no_row};
@@ -21,6 +21,7 @@ pub(crate) struct Postgres {
     pub(crate) table: Table,
     pub(crate) create_table: bool,
     pub(crate) sql: Statements,
+    pub(crate) expired_doubts: ExpiredDoubts,
 }
 
 fn id_in(row: &Row, index: usize) -> Tried<RecordId> {
@@ -55,6 +56,17 @@ impl Postgres {
     /// Returns when the row was written, if it was.
     pub(crate) async fn write(&self, write: Statement, share: Share) -> Tried<Option<Timestamp>> {
         self.limiter.query(share, write).await?.pop().map(|row| row.time(0)).transpose()
+    }
+
+    /// Counts the expired rows that the statement deletes.
+    async fn sweep(&self, delete: Statement, share: Share) -> Tried<u64> {
+        let swept = self.limiter.query(share, delete).await?;
+        for row in &swept {
+            if row.optional_bytes(0)?.is_some() {
+                self.expired_doubts.note(&id_in(row, 0)?);
+            }
+        }
+        Ok(swept.len() as u64)
     }
 
     /// Reads, in one statement, the records that stood in the way of a batch's claims.
@@ -94,7 +106,10 @@ impl Postgres {
             };
             match self.write(write, share).await? {
                 Some(now) => return Ok(Swapped::Applied(now)),
-                None if is_new_key => {}
+                None if is_new_key => {
+                    let id = Value::Bytes(swap.write.id().as_bytes().into());
+                    self.sweep(Statement::new(&self.sql.sweep_doubt, [id]), share).await?;
+                }
                 None => return Err(Fault::NotReached("a transaction holds the key's row".into())),
             }
         }
@@ -182,7 +197,11 @@ impl Server for Postgres {
     }
 
     async fn sweep_batch(&self) -> Tried<u64> {
-        self.limiter.query_one(Statement::new(&self.sql.sweep, [])).await?.number(0)
+        self.sweep(Statement::new(&self.sql.sweep, []), Share::All).await
+    }
+
+    fn doubts_expired(&self) -> u64 {
+        self.expired_doubts.count()
     }
 
     async fn check(&self) -> Tried<Condition> {

@@ -20,7 +20,7 @@ pub(crate) struct Statements {
     /// Leaves out large records, which are read one by one.
     pub(crate) load_many: Arc<str>,
     insert: Arc<str>,
-    /// Takes the parameters of `insert`.
+    /// Takes the parameters of `insert`, and leaves a key in doubt to `sweep_doubt`.
     pub(crate) replace_expired: Arc<str>,
     complete: Arc<str>,
     /// The same for a caller's transaction, whose settings are not the store's.
@@ -33,7 +33,9 @@ pub(crate) struct Statements {
     pub(crate) update_unlocked_many: Arc<str>,
     pub(crate) scan: Arc<str>,
     pub(crate) tally: Arc<str>,
+    /// These two return a row for each that they delete, with its id if it was in doubt.
     pub(crate) sweep: Arc<str>,
+    pub(crate) sweep_doubt: Arc<str>,
     pub(crate) check: Arc<str>,
     pub(crate) try_writing: Arc<str>,
 }
@@ -109,7 +111,7 @@ impl Statements {
             replace_expired: sql!(
                 "INSERT INTO {table} AS old (id, {columns}) VALUES ($1, {values})
                  ON CONFLICT (id) DO UPDATE SET ({columns}) = ({values})
-                 WHERE old.expires_at <= {NOW} RETURNING {NOW}"
+                 WHERE old.expires_at <= {NOW} AND NOT old.unfinished RETURNING {NOW}"
             ),
             complete: sql!("{update} WHERE {owner_holds_it} RETURNING {NOW}"),
             complete_durably: format!("{update} WHERE {owner_holds_it} RETURNING {durably}").into(),
@@ -144,12 +146,13 @@ impl Statements {
                  {next_rows} LIMIT {TALLY_ROWS}"
             ),
             sweep: sql!(
-                "WITH swept AS (
-                     DELETE FROM {table} WHERE id = ANY (ARRAY (
-                         SELECT id FROM {table} WHERE expires_at <= {NOW}
-                         ORDER BY expires_at LIMIT {page_rows} FOR UPDATE SKIP LOCKED
-                     )) RETURNING 1
-                 ) SELECT count(*) FROM swept"
+                "DELETE FROM {table} WHERE id = ANY (ARRAY (
+                     SELECT id FROM {table} WHERE expires_at <= {NOW}
+                     ORDER BY expires_at LIMIT {page_rows} FOR UPDATE SKIP LOCKED
+                 )) RETURNING CASE WHEN unfinished THEN id END"
+            ),
+            sweep_doubt: sql!(
+                "DELETE FROM {table} WHERE id = $1 AND expires_at <= {NOW} AND unfinished RETURNING id"
             ),
             check: sql!(
                 "SELECT pg_is_in_recovery(), current_setting('fsync') = 'on',

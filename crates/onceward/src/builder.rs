@@ -2,10 +2,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::{ManualClock, Result, Span};
+use onceward_core::{Clock, EncryptionMark, ManualClock, Result, Span, SystemClock};
 use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
 use onceward_engine::{Config, Engine, Opening};
 
+use crate::DownstreamKeys;
 use crate::admin::Listener;
 use crate::encryption::Keyring;
 use crate::limits::Limits;
@@ -48,7 +49,9 @@ pub enum Durability {
 #[must_use]
 pub struct Builder {
     ttl: Duration,
-    abandoned_ttl: Duration,
+    pub(crate) abandoned_ttl: Option<Duration>,
+    downstream_keys: DownstreamKeys,
+    pub(crate) downstream_namespace: String,
     tenant_quota: Quota,
     pub(crate) store_quota: Quota,
     pub(crate) limits: Limits,
@@ -59,15 +62,30 @@ pub struct Builder {
     reserve_bytes: Option<u64>,
     pub(crate) background_sweep: bool,
     pub(crate) clock: Option<ManualClock>,
+    pub(crate) timer: Timer,
     pub(crate) labels: Option<bool>,
     pub(crate) keyring: Option<Keyring>,
+    /// `None` goes by whether there is a keyring.
+    pub(crate) encryption_mark: Option<EncryptionMark>,
+}
+
+/// What steps wait on. It is real time, except in the simulator.
+#[derive(Clone)]
+pub(crate) struct Timer(pub(crate) Arc<dyn Clock>);
+
+impl std::fmt::Debug for Timer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Timer")
+    }
 }
 
 impl Default for Builder {
     fn default() -> Self {
         Self {
             ttl: DAY,
-            abandoned_ttl: 7 * DAY,
+            abandoned_ttl: None,
+            downstream_keys: DownstreamKeys::default(),
+            downstream_namespace: String::new(),
             tenant_quota: Quota::new(),
             store_quota: Quota::new(),
             limits: Limits::default(),
@@ -78,8 +96,10 @@ impl Default for Builder {
             reserve_bytes: None,
             background_sweep: true,
             clock: None,
+            timer: Timer(Arc::new(SystemClock)),
             labels: None,
             keyring: None,
+            encryption_mark: None,
         }
     }
 }
@@ -90,10 +110,25 @@ impl Builder {
         Self { ttl, ..self }
     }
 
-    /// How long an abandoned claim is remembered, or its TTL if that is longer. The default is
-    /// 7 days.
+    /// Lets a key in doubt expire after this long, or after its TTL if that is longer. **A retry
+    /// then runs its work again.** By default such a key stays until it is settled.
+    ///
+    /// Each such expiry is logged, and counted in
+    /// [`Stats::doubts_expired`](crate::Stats::doubts_expired). Redis expires keys by itself, so
+    /// there neither happens.
     pub fn abandoned_ttl(self, abandoned_ttl: Duration) -> Self {
-        Self { abandoned_ttl, ..self }
+        Self { abandoned_ttl: Some(abandoned_ttl), ..self }
+    }
+
+    /// How the downstream keys of new keys are made. The default is [`DownstreamKeys::ByTtl`].
+    pub fn downstream_keys(self, downstream_keys: DownstreamKeys) -> Self {
+        Self { downstream_keys, ..self }
+    }
+
+    /// Sets this store's derived downstream keys apart from those of other services or environments
+    /// that share an account at a gateway, and may see the same tenants, keys and requests.
+    pub fn downstream_namespace(self, namespace: impl Into<String>) -> Self {
+        Self { downstream_namespace: namespace.into(), ..self }
     }
 
     /// The quota of each tenant that has no [`Policy`](crate::Policy) of its own.
@@ -187,11 +222,13 @@ impl Builder {
         Self { labels: Some(labels), ..self }
     }
 
-    /// Encrypts results, recovery points, stored requests and table values before any backend gets
-    /// them. What was stored in clear text stays readable.
+    /// Encrypts results, recovery points, stored requests, labels, fingerprints and table values
+    /// before any backend gets them. What was stored in clear text stays readable.
     ///
-    /// Tenants, keys, labels, fingerprints, sizes, times, and the names and keys of tables are not
-    /// encrypted.
+    /// The store remembers this. From then on a process without keys can store nothing, until one
+    /// calls [`stop_encrypting`](Self::stop_encrypting).
+    ///
+    /// Tenants, keys, sizes, times, and the names and keys of tables are not encrypted.
     ///
     /// ```
     /// use onceward::{ErrorKind, Fingerprint, Keyring, Outcome, Store};
@@ -212,6 +249,18 @@ impl Builder {
     #[cfg(feature = "encryption")]
     pub fn encryption(self, keyring: Keyring) -> Self {
         Self { keyring: Some(keyring), ..self }
+    }
+
+    /// Has a store that encrypts take clear text again, for good. What is encrypted stays so, and
+    /// keys that are given beside this only decrypt.
+    pub fn stop_encrypting(self) -> Self {
+        Self { encryption_mark: Some(EncryptionMark::Clear), ..self }
+    }
+
+    pub(crate) fn encryption_mark(&self) -> EncryptionMark {
+        let by_keyring =
+            if self.keyring.is_some() { EncryptionMark::Set } else { EncryptionMark::Leave };
+        self.encryption_mark.unwrap_or(by_keyring)
     }
 
     /// Runs an embedded store's TTLs and leases on a clock that your test moves.
@@ -260,9 +309,11 @@ impl Builder {
 
     pub(crate) fn settings(&self) -> Result<Settings> {
         self.limits.validate()?;
+        let abandoned_ttl = self.abandoned_ttl.unwrap_or(Span::MAX.into());
         Ok(Settings {
             terms: Terms { ttl: Span::checked("TTL", self.ttl)?, quota: self.tenant_quota.0 },
-            abandoned_ttl: Span::checked("TTL of abandoned claims", self.abandoned_ttl)?,
+            abandoned_ttl: Span::checked("TTL of abandoned claims", abandoned_ttl)?,
+            downstream_keys: self.downstream_keys,
             limits: self.limits,
         })
     }
@@ -285,6 +336,8 @@ impl Builder {
             transaction_bytes_max: self.limits.transaction,
             cap: self.store_quota.0,
             background_sweep: self.background_sweep,
+            encryption_mark: self.encryption_mark(),
+            keeps_doubts: self.abandoned_ttl.is_none(),
             clock: self.clock.clone().map_or(defaults.clock.clone(), |clock| Arc::new(clock)),
             ..defaults
         })

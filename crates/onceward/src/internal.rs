@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use onceward_core::rules::Action;
+use onceward_core::rules::{Action, Takeover};
 use onceward_core::{
-    Backend, Caller, Error, ErrorKind, Fingerprint, Quota, Result, ResultForm, Swap,
+    Backend, Caller, Clock, EncryptionMark, Error, ErrorKind, Fingerprint, Quota, Result,
+    ResultForm, Swap,
 };
 use onceward_engine::fs::Directory;
 use onceward_engine::{Config, Engine};
@@ -26,6 +27,10 @@ pub struct BackendSettings {
     pub create: bool,
     /// Whether to sweep without being asked.
     pub background_sweep: bool,
+    /// Whether to take the expiry off keys in doubt, which earlier formats gave them.
+    pub keeps_doubts: bool,
+    /// What to do about the mark that makes the store refuse clear text.
+    pub encryption_mark: EncryptionMark,
     /// The most that a tenant's name and a key take together.
     pub id_bytes_max: usize,
 }
@@ -43,6 +48,8 @@ pub fn backend_settings(builder: &Builder) -> Result<BackendSettings> {
         cap: builder.store_quota.0,
         create: builder.create,
         background_sweep: builder.background_sweep,
+        keeps_doubts: builder.abandoned_ttl.is_none(),
+        encryption_mark: builder.encryption_mark(),
         id_bytes_max: builder.limits.tenant + builder.limits.key,
     })
 }
@@ -71,21 +78,48 @@ pub fn max_result_bytes(store: &Store) -> usize {
     store.0.settings.limits.result
 }
 
-/// Claims for the HTTP layer, and takes over from a vanished owner only if `take_over` says so.
-/// `format_1` gives the fingerprint that the request had in format 1.
+/// Claims for the HTTP layer. `format_1` gives the fingerprint that the request had in format 1.
 pub fn claim(
     op: ClaimOp,
-    take_over: bool,
+    takeover: Takeover,
     label: impl FnOnce() -> String,
     format_1: impl Fn() -> Option<Fingerprint>,
 ) -> impl Future<Output = Result<Answer>> {
-    op.made_by(ResultForm::Http, label).answer(Caller::Async, take_over, format_1)
+    op.made_by(ResultForm::Http, label).answer(Caller::Async, takeover, format_1)
+}
+
+/// Whether a step of the claim's key has begun whose outcome is unknown.
+pub fn has_open_step(claim: &Claim) -> bool {
+    claim.ownership().has_open_step()
+}
+
+/// Whether the claim's key has a recovery point, a step or a stored request.
+pub fn is_resumable(claim: &Claim) -> bool {
+    claim.ownership().is_resumable()
+}
+
+/// Ends a claim whose request was turned away.
+pub fn turn_away(claim: Claim) -> Op<()> {
+    let ttl = claim.ownership().ttl();
+    claim.end(Ok(Action::TurnAway(ttl)), false)
+}
+
+/// For the tool, whose keys must not make a store encrypt that it only looks at or mends.
+pub fn leaving_encryption_mark(mut builder: Builder) -> Builder {
+    builder.encryption_mark = Some(EncryptionMark::Leave);
+    builder
+}
+
+/// Has steps wait on this clock, so that a simulation is repeatable.
+pub fn with_timer(mut builder: Builder, timer: Arc<dyn Clock>) -> Builder {
+    builder.timer.0 = timer;
+    builder
 }
 
 /// Decrypts a record that was read through the admin socket or [`execute`].
 pub fn decrypt(builder: &Builder, snapshot: Snapshot) -> Result<Record> {
     let record = Record::from(snapshot);
-    let plain = Encryption::new(builder.keyring.clone())?.decrypt(record.inner.clone())?;
+    let plain = Encryption::new(builder)?.decrypt(record.inner.clone())?;
     Ok(Record { plain: Some(plain), ..record })
 }
 

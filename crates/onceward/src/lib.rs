@@ -36,8 +36,8 @@
 //! 1. **One owner.** Of all callers that race for a tenant's key, exactly one gets the claim.
 //! 2. **Acknowledged means durable.** A call that returned `Ok` survives a power cut, and no answer
 //!    reveals a write that is not durable yet.
-//! 3. **No silent second run.** If an owner vanishes, the next one is told so, and the old one's
-//!    writes are refused.
+//! 3. **No silent second run.** If an owner vanishes, its key is in doubt until somebody settles it.
+//!    The next owner is told so, and the old one's writes are refused.
 //! 4. **Nothing is forgotten early.** A full store refuses new claims; it never evicts.
 //! 5. **Damage is an error**, never a missing key or a wrong result.
 //! 6. **Tenants are apart.** They cannot see each other, and quotas bound each one.
@@ -45,6 +45,7 @@
 mod admin;
 mod builder;
 mod claim;
+mod downstream;
 mod encryption;
 #[doc(hidden)]
 pub mod internal;
@@ -67,14 +68,17 @@ pub use claim::{
     Atomic, AtomicOp, Attempt, Busy, Claim, ClaimManyOp, ClaimOp, Mismatch, Outcome,
     SqlTransaction, Stored,
 };
+pub use downstream::DownstreamKeys;
 #[cfg(feature = "encryption")]
 pub use encryption::Keyring;
 pub use onceward_core::{Error, ErrorKind, Fingerprint, FingerprintBuilder, ManualClock, Result};
 pub use op::Op;
 pub use policy::{Policy, Quota};
 pub use reconciler::{Reconciler, Work};
-pub use records::{Cursor, Imported, Page, Purged, Record, Resolution, Status, StepRecord};
-pub use run::{Failure, Ran, Refusal, RunError, RunManyOp, RunOp};
+pub use records::{
+    Cursor, Imported, Page, Purged, Record, Resolution, Status, StepRecord, StepStatus,
+};
+pub use run::{Failure, FailureKind, Ran, Refusal, RunError, RunManyOp, RunOp};
 pub use shutdown::CloseOp;
 pub use stats::{Stats, Usage};
 pub use store::Store;

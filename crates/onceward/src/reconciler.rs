@@ -23,7 +23,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// It rests this many times as long as its listing took, so that a large store is not kept busy.
 const REST_PER_LISTING: u32 = 9;
 
-/// Finds abandoned keys and hands each one out as a claim, so that your code can finish the work.
+/// Finds abandoned keys that have a [stored request](crate::ClaimOp::store_request), and hands each
+/// one out as a claim, so that your code can finish the work.
 ///
 /// Run one on each replica, with the same settings. Only one of them, or a client that retries,
 /// gets each key. Dropping a claim leaves its key abandoned, to be handed out again later.
@@ -76,7 +77,7 @@ pub enum Work {
     /// The key is yours. An earlier attempt may have done some or all of the work.
     Finish(Claim),
     /// The key has used up its attempts. It is reported once, by one replica, and stays abandoned
-    /// until it is [resolved](Store::resolve), retried by a client, or expires. A crash just then
+    /// until it is [resolved](Store::resolve) or finished by a client. A crash just then
     /// can lose the report, so alert on [`Stats::keys_in_doubt`](crate::Stats::keys_in_doubt) too.
     GivenUp(Record),
 }
@@ -87,7 +88,7 @@ impl Store {
         Reconciler {
             store: self.clone(),
             tenant: None,
-            filter: Box::new(|_| true),
+            filter: Box::new(|record| record.request().is_some()),
             attempts_max: 10,
             backoff: (Duration::from_secs(10), Duration::from_secs(3600)),
             concurrency: 8,
@@ -111,7 +112,8 @@ impl Tenant {
 }
 
 impl Reconciler {
-    /// Leaves every other key alone, such as those whose [request](Record::request) you cannot read.
+    /// Takes the keys that `filter` chooses, and leaves every other alone. By default it takes
+    /// those with a stored [request](Record::request), which is how their callers asked for it.
     pub fn only(self, filter: impl Fn(&Record) -> bool + Send + Sync + 'static) -> Self {
         Self { filter: Box::new(filter), ..self }
     }
@@ -229,7 +231,8 @@ impl Reconciler {
     /// Either write is a compare-and-set on the version that was listed, so one replica wins.
     async fn take(&mut self, record: Record, caller: Caller) -> Result<Option<Work>> {
         if record.attempt() < self.attempts_max {
-            let claim = claim::reconcile(&self.store, record.inner, self.lease, caller).await?;
+            let plain = record.plain.unwrap_or(record.inner);
+            let claim = claim::reconcile(&self.store, plain, self.lease, caller).await?;
             self.handed_out.extend(claim.iter().map(|claim| Arc::downgrade(&claim.attempt.0)));
             return Ok(claim.map(Work::Finish));
         }

@@ -46,7 +46,11 @@ pub struct Stats {
     pub in_progress: u64,
     /// Claims that found a vanished owner, and did not take over.
     pub in_doubt: u64,
-    /// Claims with the wrong fingerprint.
+    /// Claims that found a key that was [turned away](crate::Status::TurnedAway), and did not take over.
+    pub turned_away: u64,
+    /// Keys that expired in doubt, as [`abandoned_ttl`](crate::Builder::abandoned_ttl) lets them.
+    pub doubts_expired: u64,
+    /// Claims with the wrong fingerprint, or the wrong type of request.
     pub mismatched: u64,
     /// Claims that ended in an error, refusals by quota included.
     pub claim_errors: u64,
@@ -89,6 +93,8 @@ impl Stats {
             replayed: count(Counted::Replayed),
             in_progress: count(Counted::InProgress),
             in_doubt: count(Counted::InDoubt),
+            turned_away: count(Counted::TurnedAway),
+            doubts_expired: backend.doubts_expired,
             mismatched: count(Counted::Mismatched),
             claim_errors: count(Counted::ClaimError),
             results_not_stored: count(Counted::ResultNotStored),
@@ -107,8 +113,8 @@ impl Stats {
 
     /// The share of answered claims whose key was known already, from 0 to 1.
     pub fn duplicate_share(&self) -> f64 {
-        let duplicates =
-            self.recovered + self.replayed + self.in_progress + self.in_doubt + self.mismatched;
+        let unfinished = self.recovered + self.in_progress + self.in_doubt + self.turned_away;
+        let duplicates = unfinished + self.replayed + self.mismatched;
         duplicates as f64 / (duplicates + self.claimed).max(1) as f64
     }
 }
@@ -120,6 +126,7 @@ pub(crate) enum Counted {
     Replayed,
     InProgress,
     InDoubt,
+    TurnedAway,
     Mismatched,
     ClaimError,
     ResultNotStored,
@@ -127,12 +134,13 @@ pub(crate) enum Counted {
 }
 
 impl Counted {
-    pub(crate) const ALL: [Self; 9] = [
+    pub(crate) const ALL: [Self; 10] = [
         Self::Claimed,
         Self::Recovered,
         Self::Replayed,
         Self::InProgress,
         Self::InDoubt,
+        Self::TurnedAway,
         Self::Mismatched,
         Self::ClaimError,
         Self::ResultNotStored,

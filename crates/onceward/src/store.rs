@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 use onceward_core::{
-    Backend, Caller, Error, ErrorKind, Result, Span, Submitted, Swap, Swapped, TenantName, Token,
-    TokenMint, Version, random_u64,
+    Backend, Blob, Caller, Clock, DownstreamScope, EncryptionMark, Error, ErrorKind, Extras,
+    RecordId, Result, ResultForm, Span, Submitted, Swap, Swapped, TenantName, Token, TokenMint,
+    Version, random_u64,
 };
 use onceward_engine::Engine;
 use onceward_engine::fs::OsDirectory;
@@ -20,7 +21,7 @@ use crate::limits::Limits;
 use crate::policy::{Policy, Terms};
 use crate::shutdown::{CloseOp, OpenClaims};
 use crate::stats::{Counters, Stats};
-use crate::{Builder, Op, Record, Tenant, admin, telemetry};
+use crate::{Builder, DownstreamKeys, Op, Record, Tenant, admin, telemetry};
 
 /// A store of idempotency records. Clones share it.
 ///
@@ -33,6 +34,7 @@ pub struct Store(pub(crate) Arc<Shared>);
 pub(crate) struct Settings {
     pub(crate) terms: Terms,
     pub(crate) abandoned_ttl: Span,
+    pub(crate) downstream_keys: DownstreamKeys,
     pub(crate) limits: Limits,
 }
 
@@ -43,6 +45,10 @@ pub(crate) struct Shared {
     engine: Option<Arc<Engine>>,
     pub(crate) settings: Settings,
     pub(crate) has_labels: bool,
+    pub(crate) namespace: String,
+    /// What each claim's extras start as.
+    pub(crate) plain_extras: Option<Arc<Extras>>,
+    pub(crate) timer: Arc<dyn Clock>,
     pub(crate) encryption: Encryption,
     overrides: RwLock<HashMap<TenantName, Terms>>,
     /// Spares most stores the lock.
@@ -77,13 +83,18 @@ impl Store {
     ) -> Result<Self> {
         telemetry::register_counters();
         let keep_alive = backend.liveness_lease().map(KeepAlive::start).transpose()?;
+        let scope = DownstreamScope::of(&builder.downstream_namespace, "");
+        let with_scope = |it| Extras { downstream_scope: Some(it), ..Extras::default() }.into();
         Ok(Self(Arc::new(Shared {
+            namespace: builder.downstream_namespace.clone(),
+            plain_extras: scope.map(with_scope),
+            timer: builder.timer.0.clone(),
             admin_socket: Mutex::default(),
             backend,
             has_labels: builder.labels.unwrap_or(engine.is_some()),
             engine,
             settings: builder.settings()?,
-            encryption: Encryption::new(builder.keyring.clone())?,
+            encryption: Encryption::new(builder)?,
             overrides: RwLock::default(),
             ever_overridden: false.into(),
             tokens: TokenMint::new(random_u64()?),
@@ -152,7 +163,8 @@ impl Store {
         let store = self.clone();
         Op::new(|_| async move {
             store.0.open_claims.check()?;
-            store.0.backend.health().await
+            store.0.backend.health().await?;
+            store.0.check_clear_text(true)
         })
     }
 
@@ -204,16 +216,34 @@ impl Shared {
 
     /// The TTL for the result of unfinished work whose caller is gone.
     pub(crate) fn ttl_after(&self, unfinished: &onceward_core::Record) -> Result<Span> {
-        // A record that is kept for longer than abandoned ones are was claimed with that TTL.
-        let own_ttl = Some(unfinished.keep).filter(|&keep| keep > self.settings.abandoned_ttl);
+        if let Some(own_ttl) = unfinished.unfinished().and_then(|work| work.ttl) {
+            return Ok(own_ttl);
+        }
         let tenant_ttl = self.terms(&TenantName::new(unfinished.id.tenant())?).ttl;
-        Ok(tenant_ttl.max(own_ttl.unwrap_or_default()))
+        Ok(tenant_ttl.max(unfinished.claim_ttl().unwrap_or_default()))
+    }
+
+    /// Copies a result, unless it is too large or its reader could not replay it.
+    pub(crate) fn result_for(
+        &self,
+        id: &RecordId,
+        reader: Option<ResultForm>,
+        result: &[u8],
+    ) -> Result<Blob> {
+        reader.map_or(Ok(()), |reader| reader.check(id, result))?;
+        self.settings.limits.payload("result", result)
     }
 
     /// A token for a write that keeps the record's fingerprint, and so the rules that it was made by.
     pub(crate) fn mint_token_after(&self, record: &onceward_core::Record) -> Token {
         let token = self.mint_token();
         if record.version.token.may_be_format_1() { token.as_format_1() } else { token }
+    }
+
+    /// Refuses to store what `is_clear_text`, if the store encrypts and this process does not.
+    pub(crate) fn check_clear_text(&self, is_clear_text: bool) -> Result<()> {
+        let is_refused = is_clear_text && !self.encryption.is_on() && self.backend.encrypts();
+        if is_refused { Err(EncryptionMark::refusal()) } else { Ok(()) }
     }
 
     /// A record for a caller, who must be able to read all of it.

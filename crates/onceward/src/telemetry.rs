@@ -10,6 +10,10 @@ use crate::Stats;
 use crate::stats::Counted;
 use crate::store::Shared;
 
+/// The backend counts these, so the counter follows the stats.
+#[cfg(feature = "metrics")]
+const DOUBTS_EXPIRED: &str = "onceward_doubts_expired_total";
+
 impl Shared {
     pub(crate) fn note_claim(&self, outcome: Counted, id: &RecordId, error: Option<&Error>) {
         self.count(outcome);
@@ -58,6 +62,7 @@ fn counter(event: Counted) -> metrics::Counter {
         Counted::Replayed => counter!("onceward_claims_total", "outcome" => "replayed"),
         Counted::InProgress => counter!("onceward_claims_total", "outcome" => "in_progress"),
         Counted::InDoubt => counter!("onceward_claims_total", "outcome" => "in_doubt"),
+        Counted::TurnedAway => counter!("onceward_claims_total", "outcome" => "turned_away"),
         Counted::Mismatched => counter!("onceward_claims_total", "outcome" => "mismatched"),
         Counted::ClaimError => counter!("onceward_claims_total", "outcome" => "error"),
         Counted::ResultNotStored => counter!("onceward_results_not_stored_total"),
@@ -71,11 +76,15 @@ pub(crate) fn register_counters() {
     for event in Counted::ALL {
         contain(|| counter(event).increment(0));
     }
+    #[cfg(feature = "metrics")]
+    contain(|| metrics::counter!(DOUBTS_EXPIRED).increment(0));
 }
 
 pub(crate) fn set_gauges(stats: &Stats) {
     // The recorder may have been installed after the store was opened.
     register_counters();
+    #[cfg(feature = "metrics")]
+    contain(|| metrics::counter!(DOUBTS_EXPIRED).absolute(stats.doubts_expired));
     #[cfg(feature = "metrics")]
     for (name, value) in [
         ("onceward_keys", stats.usage.keys as f64),

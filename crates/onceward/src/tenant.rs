@@ -2,7 +2,7 @@ use std::fmt;
 
 use onceward_core::{Fingerprint, RecordId, Result, TenantName};
 
-use crate::{ClaimOp, Op, Record, Store, Usage};
+use crate::{ClaimOp, Op, Record, Status, Store, Usage};
 
 /// One tenant's view of a [`Store`]. Its keys cannot collide with another tenant's.
 #[derive(Clone)]
@@ -35,12 +35,14 @@ impl Tenant {
         ClaimOp::new(self, key.as_ref(), fingerprint)
     }
 
-    /// Reads a key without claiming it. `None` means that it is new or has expired.
+    /// Reads a key without claiming it. `None` means that it is new, has expired or was forgotten.
     pub fn get(&self, key: impl AsRef<[u8]>) -> Op<Option<Record>> {
         let (store, id) = (self.store.clone(), self.id(key.as_ref()));
         Op::new(|caller| async move {
             let seen = store.0.backend.load(&id?, caller).await?;
-            seen.record.map(|record| store.0.decrypted(Record::new(record, seen.now))).transpose()
+            let record = seen.record.map(|record| Record::new(record, seen.now));
+            let record = record.filter(|record| record.status() != Status::Forgotten);
+            record.map(|record| store.0.decrypted(record)).transpose()
         })
     }
 

@@ -3,7 +3,7 @@
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
-use onceward::internal::{self, Request, Response, Snapshot};
+use onceward::internal::{self, Request, Response};
 use serde_json::json;
 
 use crate::args::{Location, Selection};
@@ -11,7 +11,7 @@ use crate::failure::{Exit, Failure, Result};
 use crate::json_lines::named;
 use crate::line::{CUT_SHORT, Line, RowLine};
 use crate::target::{Access, Target};
-use crate::terminal::{Fields, Progress, Terminal, note, write_json};
+use crate::terminal::{Fields, Progress, Terminal, write_json};
 
 pub(super) fn export(
     location: &Location,
@@ -41,6 +41,12 @@ pub(super) fn export(
 }
 
 fn write_lines(target: &Target, selection: Selection, out: impl Write) -> Result<Fields> {
+    let leaves_rows = !(selection.tables || selection.without_tables || selection.finished);
+    if leaves_rows && matches!(target.call(Request::HasRows)?, Response::HasRows(true)) {
+        return Err(Exit::Usage.because(
+            "the store has table rows: pass --tables to export them, or --without-tables to leave them",
+        ));
+    }
     let engine = match target {
         _ if !selection.tables => None,
         Target::Opened(store) => Some(internal::engine(store)?),
@@ -56,12 +62,7 @@ fn write_lines(target: &Target, selection: Selection, out: impl Write) -> Result
         let mut page = page?;
         page.retain(|record| !selection.finished || record.0.result().is_some());
         progress.0.inc(page.len() as u64);
-        for Snapshot(mut record, now) in page {
-            if selection.format_1 {
-                record = record.with_extras(|extras| (extras.label, extras.request) = (None, None));
-            }
-            write_json(&mut out, &Line::of(Snapshot(record, now)))?;
-        }
+        page.into_iter().try_for_each(|found| write_json(&mut out, &Line::of(found)))?;
     }
     let mut counts = vec![("exported_records", json!(progress.0.position()))];
     if let Some(engine) = engine {
@@ -76,9 +77,6 @@ fn write_lines(target: &Target, selection: Selection, out: impl Write) -> Result
             page = engine.rows(page.last())?;
         }
         counts.push(("exported_rows", json!(rows)));
-    } else if matches!(target.call(Request::HasRows)?, Response::HasRows(true)) {
-        let warning = "The store has table rows, which an export leaves out without --tables.";
-        progress.0.suspend(|| note(warning));
     }
     out.flush()?;
     Ok(counts)

@@ -8,7 +8,7 @@ use crate::args::{Import, Location};
 use crate::failure::{Exit, Result};
 use crate::json_lines::JsonLines;
 use crate::line::{self, CUT_SHORT, Item};
-use crate::target::{Access, Target, settings, wrong_answer};
+use crate::target::{Access, Target, settings_for_import, wrong_answer};
 use crate::terminal::{Progress, Terminal, note};
 
 const BATCH_LINES: usize = 1024;
@@ -18,7 +18,7 @@ const LEADING_BAD_LINES_MAX: u64 = 100;
 
 pub(super) fn import(import: Import, terminal: &Terminal) -> Result<()> {
     let mut lines = JsonLines::open(import.file)?;
-    let builder = settings(&import.location)?;
+    let builder = settings_for_import(&import.location)?;
     let builder =
         import.max_transaction_bytes.into_iter().fold(builder, Builder::max_transaction_bytes);
     let mut run = Run::new(Destination::new(&import.location, builder)?);
@@ -35,6 +35,9 @@ pub(super) fn import(import: Import, terminal: &Terminal) -> Result<()> {
         ("expired", json!(records.expired)),
         ("bad_lines", json!(bad_lines)),
     ];
+    fields.extend(
+        (records.replaced > 0).then(|| ("replaced_earlier_copies", json!(records.replaced))),
+    );
     if rows.inserted + rows.present > 0 {
         fields.extend([
             ("inserted_rows", json!(rows.inserted)),
@@ -49,7 +52,7 @@ pub(super) fn import(import: Import, terminal: &Terminal) -> Result<()> {
         ))),
         0 => Ok(()),
         _ => Err(Exit::Partial
-            .because("mend the bad lines and import the file again: no key is overwritten")),
+            .because("mend the bad lines and import the file again: no result is overwritten")),
     }
 }
 
@@ -88,6 +91,7 @@ impl<'a> Destination<'a> {
 #[derive(Default)]
 struct Counts {
     inserted: u64,
+    replaced: u64,
     present: u64,
     expired: u64,
 }
@@ -160,10 +164,11 @@ impl<'a> Run<'a> {
     fn insert(&mut self, batch: &[(u64, Item)]) -> Result<()> {
         let Some((first_number, first)) = batch.first() else { return Ok(()) };
         match self.destination.call(|| request(batch)) {
-            Ok(Response::Imported { inserted, present, expired, not_decrypted }) => {
+            Ok(Response::Imported { inserted, replaced, present, expired, not_decrypted }) => {
                 let counts =
                     if row_tenant(first).is_some() { &mut self.rows } else { &mut self.records };
                 counts.inserted += inserted;
+                counts.replaced += replaced;
                 counts.present += present;
                 counts.expired += expired;
                 self.not_decrypted += not_decrypted;

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::args::{Key, List};
 use crate::describe;
 use crate::failure::Result;
-use crate::filter::Form;
+use crate::line::Form;
 use crate::target::{Access, Target, settings};
 use crate::terminal::{Terminal, note};
 
@@ -32,7 +32,8 @@ pub(super) fn get(key: &Key, show_result: bool, terminal: &Terminal) -> Result<(
         ("result_bytes", json!(result.map(<[u8]>::len))),
         ("progress_bytes", json!(progress.map(<[u8]>::len))),
     ]);
-    fields.extend(describe::steps(&record, show_result, terminal));
+    let with_steps = if record.is_readable() { &record } else { &found.outline() };
+    fields.extend(describe::steps(with_steps, show_result, terminal));
     if show_result {
         fields.extend(describe::contents(&record, Form::of(&found), terminal));
     }
@@ -41,7 +42,6 @@ pub(super) fn get(key: &Key, show_result: bool, terminal: &Terminal) -> Result<(
 
 pub(super) fn list(list: List, terminal: &Terminal) -> Result<()> {
     let target = Target::reach(&list.location, Access::Read)?;
-    let settings = settings(&list.location)?;
     let limit = match list.limit {
         Some(0) => usize::MAX,
         None if terminal.json => usize::MAX,
@@ -57,8 +57,7 @@ pub(super) fn list(list: List, terminal: &Terminal) -> Result<()> {
             }
             let mut row = describe::summary(&found, terminal);
             if terminal.json && found.0.progress().is_some() {
-                let record = internal::decrypt(&settings, found).into_iter();
-                row.extend(record.flat_map(|record| describe::steps(&record, false, terminal)));
+                row.extend(describe::steps(&found.outline(), false, terminal));
             }
             rows.push(row);
             listed += 1;

@@ -84,6 +84,8 @@ pub(super) fn stats(location: &Location, by_tenant: bool, terminal: &Terminal) -
             ("in_progress", json!(stats.in_progress)),
             ("recovered", json!(stats.recovered)),
             ("in_doubt", json!(stats.in_doubt)),
+            ("turned_away", json!(stats.turned_away)),
+            ("doubts_expired", json!(stats.doubts_expired)),
             ("mismatched", json!(stats.mismatched)),
             ("claim_errors", json!(stats.claim_errors)),
             ("results_not_stored", json!(stats.results_not_stored)),

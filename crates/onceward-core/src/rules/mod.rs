@@ -1,10 +1,14 @@
 //! The state machine, as pure functions. Every backend runs under these rules.
 
+mod doubt;
+
 use std::sync::Arc;
 
+pub use doubt::{Conclusion, Evidence, Redelivery, Report, conclude};
+
 use crate::{
-    Blob, Expect, Extras, Fingerprint, Record, RecordId, Span, State, Timestamp, Token, Unfinished,
-    Version, Write,
+    Blob, Downstream, Expect, Extras, Fingerprint, Record, RecordId, Span, State,
+    StoredFingerprint, Timestamp, Token, Unfinished, Version, Write,
 };
 
 /// What a caller asks for when it claims a key.
@@ -16,10 +20,29 @@ pub struct Request {
     pub fingerprint: Fingerprint,
     /// How long the claim holds without renewal.
     pub lease: Option<Span>,
+    /// How long the result is kept, unless an earlier attempt asked for longer.
+    pub ttl: Span,
     /// How long the record is kept if the claim is abandoned.
     pub keep_abandoned: Span,
+    /// What the downstream keys of a new key are made from.
+    pub downstream: Downstream,
+    /// Which unfinished keys it takes over.
+    pub takeover: Takeover,
     /// What is stored beside the claim. Where it sets nothing, a takeover keeps what it finds.
     pub extras: Option<Arc<Extras>>,
+}
+
+/// Which unfinished keys without an owner a claim takes over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Takeover {
+    /// None.
+    Never,
+    /// Those that were turned away, as the next delivery of a webhook does.
+    Redelivered,
+    /// Those in doubt too, as a webhook does that resumes.
+    RedeliveredOrInDoubt,
+    /// All that are for the same request.
+    Always,
 }
 
 /// What a live record means for a caller that wants its key.
@@ -27,14 +50,18 @@ pub struct Request {
 pub enum Verdict {
     /// The key belongs to another request.
     Mismatch,
+    /// The key belongs to a request with the same fields, whose type has another name.
+    OtherType,
     /// Replay the success.
     Completed,
     /// Replay the refusal.
     Failed,
     /// An owner is at work.
     Busy,
-    /// The owner vanished; the caller may take over.
-    Abandoned,
+    /// An earlier attempt may have had an effect, and this caller does not take over.
+    InDoubt,
+    /// The caller may replace the record with its claim.
+    Available,
 }
 
 /// What an owner can do with its claim.
@@ -46,75 +73,115 @@ pub enum Action {
     Fail(Blob, Span),
     /// Report that this attempt did nothing.
     Release,
+    /// Report that this attempt most likely did nothing, and keep the record for this long.
+    TurnAway(Span),
     /// Leave, with the outcome unknown.
     Abandon,
     /// Stay, under a new lease, and with a new recovery point if one is given.
     Continue(Option<Span>, Option<Blob>),
 }
 
-/// Judges a record that has not expired. `format_1` gives the fingerprint that the same request
-/// had in format 1, which took some different requests for one.
+/// Judges a decrypted record that has not expired. `format_1` gives the fingerprint that the same
+/// request had in format 1, which took some different requests for one.
 #[inline]
 pub fn judge(
     record: &Record,
     now: Timestamp,
-    fingerprint: Fingerprint,
+    request: &Request,
     format_1: impl FnOnce() -> Option<Fingerprint>,
 ) -> Verdict {
+    use Takeover::{Always, Never, Redelivered, RedeliveredOrInDoubt};
     let matches = |fingerprint| record.fingerprint.matches(fingerprint);
-    let is_same_request = matches(fingerprint)
+    let is_same_request = matches(request.fingerprint)
         || record.version.token.may_be_format_1() && format_1().is_some_and(matches);
-    match record.state {
+    let own_type = request.extras.as_ref().and_then(|extras| extras.request_type.as_deref());
+    match (&record.state, request.takeover) {
+        (State::Forgotten, _) => Verdict::Available,
+        // A delivery that a wrong path turned away must not block the event at the right one.
+        (State::TurnedAway(work), Redelivered | RedeliveredOrInDoubt)
+            if work.progress.is_none() =>
+        {
+            Verdict::Available
+        }
         _ if !is_same_request => Verdict::Mismatch,
-        State::Completed(_) => Verdict::Completed,
-        State::Failed(_) => Verdict::Failed,
-        State::Open { .. } if record.is_held(now) => Verdict::Busy,
-        State::Open { .. } | State::Abandoned(_) => Verdict::Abandoned,
+        _ if own_type.zip(record.request_type()).is_some_and(|(own, first)| own != first) => {
+            Verdict::OtherType
+        }
+        (State::Completed(_), _) => Verdict::Completed,
+        (State::Failed(_), _) => Verdict::Failed,
+        _ if record.is_held(now) => Verdict::Busy,
+        (_, Always | RedeliveredOrInDoubt) | (State::TurnedAway(_), Redelivered) => {
+            Verdict::Available
+        }
+        (_, Never | Redelivered) => Verdict::InDoubt,
     }
 }
 
-/// The record that makes `owner` the owner, of a new key or after `abandoned`, and its condition.
+/// The record that makes `owner` the owner, of a new key or in place of `replaced`, and its
+/// condition.
 #[inline]
-pub fn claim(request: &Request, owner: Token, abandoned: Option<&Record>) -> (Expect, Record) {
-    let inherited = abandoned.and_then(Record::unfinished).cloned();
-    let work = inherited.unwrap_or(Unfinished { origin: owner, progress: None });
+pub fn claim(request: &Request, owner: Token, replaced: Option<&Record>) -> (Expect, Record) {
+    let earlier = replaced.and_then(|record| Some((record, record.unfinished()?)));
+    let work = match earlier {
+        // A retry with a shorter TTL shortens neither the result's life nor the doubt's.
+        Some((record, work)) => Unfinished {
+            ttl: record.claim_ttl().max(Some(request.ttl)),
+            follows_doubt: record.is_unsettled(),
+            ..work.clone()
+        },
+        None => Unfinished {
+            origin: owner,
+            progress: None,
+            downstream: replaced.map_or(request.downstream, |_| Downstream::AfterForget),
+            ttl: Some(request.ttl),
+            follows_doubt: false,
+        },
+    };
+    let earlier = earlier.map(|(record, _)| record);
     let mut record = Record {
         id: request.id.clone(),
         version: Version::first(owner),
         fingerprint: request.fingerprint.into(),
-        attempt: abandoned.map_or(1, |earlier| earlier.attempt.saturating_add(1)),
-        created_at: abandoned.map(Record::created),
+        attempt: earlier.map_or(1, |earlier| earlier.attempt.saturating_add(1)),
+        created_at: earlier.map(Record::created),
         written_at: Timestamp::default(),
-        // A retry with a shorter TTL must not shorten the memory of an attempt in doubt.
-        keep: abandoned
-            .map_or(request.keep_abandoned, |earlier| earlier.keep.max(request.keep_abandoned)),
+        keep: request.keep_abandoned.max(earlier.map(|earlier| earlier.keep).unwrap_or_default()),
         state: State::Open { work, claimed_at: None, lease: request.lease },
         extras: request.extras.clone(),
     };
-    if let Some(earlier) = abandoned.and_then(|earlier| earlier.extras.as_deref()) {
+    if let Some(earlier) = earlier {
+        let old = earlier.extras.as_deref().cloned().unwrap_or_default();
         record = record.with_extras(|new| {
-            new.request = new.request.take().or(earlier.request.clone());
-            new.label = new.label.take().or(earlier.label.clone());
+            new.request = new.request.take().or(old.request);
+            new.label = new.label.take().or(old.label);
+            new.request_type = new.request_type.take().or(old.request_type);
+            new.downstream_scope = old.downstream_scope;
         });
     }
-    (abandoned.map_or(Expect::Vacant, |earlier| Expect::Version(earlier.version)), record)
+    (replaced.map_or(Expect::Vacant, |replaced| Expect::Version(replaced.version)), record)
 }
 
 /// The write that carries out `action` on an unfinished record, as `version`.
 #[inline]
 pub fn act(record: &Record, version: Version, action: Action) -> Write {
-    let mut work = record
-        .unfinished()
-        .cloned()
-        .unwrap_or(Unfinished { origin: version.token, progress: None });
+    let mut work =
+        record.unfinished().cloned().unwrap_or_else(|| Unfinished::foreign(version.token, None));
     let (state, keep) = match action {
         Action::Complete(result, ttl) => (State::Completed(result), ttl),
         Action::Fail(result, ttl) => (State::Failed(result), ttl),
-        // Only when no attempt can have had an effect is the key forgotten.
+        // Only when no attempt can have had an effect is the key new again.
         Action::Release if record.attempt == 1 && work.progress.is_none() => {
-            return Write::Remove(record.id.clone());
+            return never_happened(record, version);
         }
-        Action::Release | Action::Abandon => (State::Abandoned(work), record.keep),
+        // A later attempt that does nothing does not end the doubt of an earlier one, and does not
+        // start one either.
+        Action::Release if record.attempt > 1 && !work.follows_doubt => {
+            (State::TurnedAway(work), record.claim_ttl().unwrap_or(record.keep))
+        }
+        Action::TurnAway(ttl) if !work.follows_doubt => (State::TurnedAway(work), ttl),
+        Action::Release | Action::TurnAway(_) | Action::Abandon => {
+            (State::Abandoned(work), record.keep)
+        }
         Action::Continue(lease, progress) => {
             work.progress = progress.or(work.progress);
             (State::Open { work, claimed_at: record.claimed(), lease }, record.keep)
@@ -123,14 +190,53 @@ pub fn act(record: &Record, version: Version, action: Action) -> Write {
     let (id, created_at, extras) =
         (record.id.clone(), Some(record.created()), record.extras.clone());
     let next = Record { id, version, created_at, keep, state, extras, ..*record };
-    Write::Put(match next.extras {
-        Some(ref extras)
-            if next.result().is_some() && (extras.request.is_some() || extras.is_reported) =>
-        {
-            next.with_extras(|extras| (extras.request, extras.is_reported) = (None, false))
-        }
-        _ => next,
+    let serves_the_work = |extras: &Arc<Extras>| {
+        extras.request.is_some() || extras.is_reported || extras.downstream_scope.is_some()
+    };
+    Write::Put(if next.result().is_some() && next.extras.as_ref().is_some_and(serves_the_work) {
+        next.with_extras(|it| {
+            (it.request, it.is_reported, it.downstream_scope) = (None, false, None)
+        })
+    } else {
+        next
     })
+}
+
+/// The write that makes an unfinished key new again, because its work never happened. Derived
+/// downstream keys stay as they were, so a gateway still deduplicates if that was an error.
+pub fn never_happened(record: &Record, version: Version) -> Write {
+    match record.unfinished() {
+        Some(Unfinished { downstream: Downstream::AfterForget, .. }) => forget(record, version),
+        _ => Write::Remove(record.id.clone()),
+    }
+}
+
+/// The write that asks for a key's work to be done again. It leaves a mark for one TTL, because
+/// the derived downstream keys would be replays at a gateway.
+pub fn forget(record: &Record, version: Version) -> Write {
+    Write::Put(Record {
+        id: record.id.clone(),
+        version,
+        fingerprint: StoredFingerprint::Unknown,
+        attempt: 1,
+        created_at: None,
+        written_at: Timestamp::default(),
+        keep: record.claim_ttl().unwrap_or(record.keep),
+        state: State::Forgotten,
+        extras: None,
+    })
+}
+
+/// A key in doubt that would expire, as one that is kept until it is settled. Earlier formats
+/// gave every such key an expiry.
+pub fn keep_until_settled(record: &Record, now: Timestamp) -> Option<Record> {
+    if record.is_held(now) || record.is_kept_until_settled() {
+        return None;
+    }
+    let mut kept = lapse(record, now).unwrap_or_else(|| record.clone());
+    let State::Abandoned(work) = &mut kept.state else { return None };
+    (work.ttl, kept.keep) = (record.claim_ttl(), Span::MAX);
+    Some(kept)
 }
 
 /// An open record whose owner is known at `now` to be gone, as an abandoned one.

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::{Clock, Quota, Result, SystemClock, random_u64};
+use onceward_core::{Clock, EncryptionMark, Quota, Result, SystemClock, random_u64};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 /// When a write is answered.
@@ -58,6 +58,10 @@ pub struct Config {
     pub cap: Quota,
     /// Whether expired records are swept without being asked.
     pub background_sweep: bool,
+    /// Whether opening takes the expiry off keys in doubt, which earlier formats gave them.
+    pub keeps_doubts: bool,
+    /// What to do about the mark that makes the store refuse clear text.
+    pub encryption_mark: EncryptionMark,
     /// How many shards there are: a power of two, up to 256.
     pub shards: usize,
     /// The hash bits that count. Tests clear most, to force collisions.
@@ -82,6 +86,8 @@ impl Default for Config {
             transaction_bytes_max: 1 << 20,
             cap: Quota::default(),
             background_sweep: true,
+            keeps_doubts: false,
+            encryption_mark: EncryptionMark::Leave,
             // Enough that one shard's index grows without a pause, few enough to stay in cache.
             shards: 256,
             hash_mask: u64::MAX,

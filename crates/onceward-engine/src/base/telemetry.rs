@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use onceward_core::Error;
+use onceward_core::{Error, RecordId, Timestamp};
 
 macro_rules! log {
     ($level:ident, $($event:tt)*) => {
@@ -32,11 +32,11 @@ pub(crate) fn recovered(replayed_writes: usize, abandoned_claims: usize) {
 }
 
 pub(crate) fn migrating(records_done: u64, records: u64) {
-    log!(info, records_done, records, "migrating the store to format 2");
+    log!(info, records_done, records, "migrating the store from format 1");
 }
 
 pub(crate) fn migrated() {
-    log!(info, "the store was migrated to format 2");
+    log!(info, "the store was migrated from format 1");
 }
 
 pub(crate) fn checkpointed(writes: usize) {
@@ -45,6 +45,23 @@ pub(crate) fn checkpointed(writes: usize) {
 
 pub(crate) fn swept(records: u64) {
     log!(debug, records, "expired records freed");
+}
+
+/// `id` is absent if the record cannot be read.
+pub(crate) fn doubt_expired(id: Option<&RecordId>) {
+    log!(error, ?id, "a key expired in doubt: a retry will run its work again");
+}
+
+pub(crate) fn backup_opened(taken_at: Timestamp, now: Timestamp) {
+    let lacks_seconds = Duration::from(now.since(taken_at)).as_secs();
+    let lacks_since_unix_seconds = Duration::from_micros(taken_at.as_micros()).as_secs();
+    log!(
+        warn,
+        lacks_since_unix_seconds,
+        lacks_seconds,
+        "this store is a backup, and lacks the keys stored since it was taken: their retries run \
+         again, with the same downstream keys"
+    );
 }
 
 pub(crate) fn disk_full() {

@@ -46,7 +46,7 @@ impl Meta {
             next_file,
             records,
             digests,
-            is_backup: false,
+            flags: Default::default(),
         }
     }
 }

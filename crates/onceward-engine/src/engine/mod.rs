@@ -7,6 +7,7 @@ mod transact;
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 
 use futures_channel::oneshot;
@@ -65,6 +66,9 @@ impl Engine {
     pub fn open(directory: &dyn Directory, config: Config) -> Result<Self> {
         let (wake_upkeep, upkeep_woken) = crossbeam_channel::bounded(1);
         let (store, lock) = open::open(directory, config, wake_upkeep)?;
+        if store.config.keeps_doubts {
+            operator::keep_doubts(&store)?;
+        }
         let shared = Shared {
             workers: Workers::new(store.config.threads),
             store,
@@ -319,6 +323,7 @@ impl Backend for Engine {
             usage,
             oldest_open_claim: oldest_claim.map(|claimed| now.since(claimed).into()),
             synced: store.config.durability == Durability::Synced,
+            doubts_expired: keyspace.doubts_expired.load(Relaxed),
             engine: Some(EngineStats {
                 disk_bytes,
                 sweep_lag: now.since(store.upkeep.first_expiry()).into(),
@@ -337,6 +342,10 @@ impl Backend for Engine {
 
     fn close(&self) -> Reply<()> {
         self.on_worker(Worker::Chores, Shared::close)
+    }
+
+    fn encrypts(&self) -> bool {
+        self.shared.store.keyspace.encrypts
     }
 
     fn tables(&self) -> Option<&dyn TableBackend> {

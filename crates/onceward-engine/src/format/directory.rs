@@ -13,6 +13,7 @@ const FIELD_BITS: [u32; 5] = [KeyHash::BITS, 28, 14, 12, 2];
 /// What a write left for its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
+    /// A record that nobody has to settle: a result, or a key that was turned away or forgotten.
     Finished,
     Abandoned,
     /// Nothing. In the directory, it marks a record that a later write has replaced.
@@ -24,9 +25,9 @@ pub(crate) enum Kind {
 impl Kind {
     pub(crate) fn of(record: Option<&Record>) -> Self {
         match record.map(|record| &record.state) {
-            Some(State::Completed(_) | State::Failed(_)) => Self::Finished,
             Some(State::Abandoned(_)) => Self::Abandoned,
             Some(State::Open { .. }) => Self::Open,
+            Some(_) => Self::Finished,
             None => Self::Removed,
         }
     }

@@ -11,7 +11,7 @@ pub(crate) mod meta;
 use onceward_core::{Record, Result, codec};
 
 /// The version of the on-disk format that this release writes.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 
 /// Feeds bytes to each decoder that normally sits behind a checksum, for fuzzing.
 pub fn decode_untrusted(bytes: &[u8]) -> Result<()> {

@@ -13,8 +13,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crossbeam_utils::CachePadded;
 use event_listener::EventListener;
 use onceward_core::{
-    Caller, Error, ErrorKind, Expect, Quota, Record, RecordId, Result, Seen, Swap, Swapped, Ticket,
-    Timestamp, Usage, Write,
+    Caller, EncryptionMark, Error, ErrorKind, Expect, Quota, Record, RecordId, Result, Seen, Swap,
+    Swapped, Ticket, Timestamp, Usage, Write,
 };
 use shard::{Recent, Shard};
 pub(crate) use shard::{ShardLoader, Shards};
@@ -24,6 +24,7 @@ use crate::archive::{Archive, Pinned, Place};
 use crate::base::clock::StoreClock;
 use crate::base::fault::broken;
 use crate::base::sync::{Mutex, MutexGuard};
+use crate::base::telemetry;
 use crate::format::entry::{NewEntry, RowWrite};
 use crate::format::hash::{KeyHash, KeyHasher};
 use crate::fs::Reserve;
@@ -97,7 +98,9 @@ pub(crate) struct Keyspace {
     pub(crate) shards: Shards,
     pub(crate) usage: CachePadded<Mutex<UsageTable>>,
     pub(crate) queued_bytes: AtomicU64,
+    pub(crate) doubts_expired: AtomicU64,
     pub(crate) cap: Quota,
+    pub(crate) encrypts: bool,
     pub(crate) clock: StoreClock,
     pub(crate) journal: Arc<Journal>,
     pub(crate) archive: Arc<Archive>,
@@ -127,6 +130,9 @@ impl Keyspace {
             let ticket = found.ticket;
             return Ok(Pending::read(Swapped::Refused(found.into_seen(now)), ticket));
         }
+        if self.encrypts && swap.starts_clear_text() {
+            return Err(EncryptionMark::refusal().into());
+        }
         if let Write::Put(record) = &mut swap.write {
             record.written_at = now;
         }
@@ -144,7 +150,12 @@ impl Keyspace {
         let appended = self.append(&entry, Some((hash, found.source)))?;
         usage.replace(id.tenant_prefix(), old, new);
         drop(usage);
+        let replaces_doubt =
+            live.is_none() && found.record.as_deref().is_some_and(Record::is_unsettled);
         self.install(found, hash, &swap.write, appended)?;
+        if replaces_doubt {
+            self.note_doubt_expired(Some(id));
+        }
         Ok(Pending::written(Swapped::Applied(now), appended))
     }
 
@@ -342,6 +353,12 @@ impl Keyspace {
             shard.open_claims().filter(|claim| wanted(claim)).cloned().collect::<Vec<_>>()
         };
         self.shards.each().flat_map(of_shard).collect()
+    }
+
+    /// Reports a key in doubt that was freed or replaced after its expiry.
+    pub(crate) fn note_doubt_expired(&self, id: Option<&RecordId>) {
+        self.doubts_expired.fetch_add(1, Relaxed);
+        telemetry::doubt_expired(id);
     }
 
     /// Takes freed records off their tenant's usage.

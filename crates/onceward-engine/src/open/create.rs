@@ -41,7 +41,7 @@ pub(crate) fn new_meta(config: &Config, hash_seed: HashSeed, time: Timestamp) ->
         next_file: FileNumber(config.random("first file")? >> 1),
         records: 0,
         digests: [0; 4],
-        is_backup: false,
+        flags: Default::default(),
     })
 }
 

@@ -21,7 +21,7 @@ use crate::fs::{Directory, LOCK_FILE, Lock, in_directory};
 pub(crate) const JOURNAL: &str = "journal";
 pub(crate) const CATALOG: &str = "catalog";
 pub(crate) const RESERVE: &str = "reserve";
-/// The redb file of format 1. Format 2 keeps only a header there, which format 1 refuses.
+/// The redb file of format 1. Later formats keep only a header there, which format 1 refuses.
 pub(crate) const FORMAT_1_ARCHIVE: &str = "archive";
 /// A catalog that a migration or a compaction is writing.
 pub(crate) const NEW_CATALOG: &str = "catalog.new";

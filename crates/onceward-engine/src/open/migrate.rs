@@ -1,8 +1,9 @@
-//! Moving a store from format 1 to format 2.
+//! Moving a store from format 1. One of format 2 needs only a new number in its headers, which
+//! opening writes before any record.
 //!
 //! The new files are written beside the old ones, which are only read. Then one write of the
 //! journal's header switches the store over. Before that write it is a whole store of format 1,
-//! and after it a whole one of format 2, whose opening frees the old records' space.
+//! and after it a whole one of this format, whose opening frees the old records' space.
 
 use std::time::{Duration, Instant};
 
@@ -104,7 +105,7 @@ fn explain(error: Error, directory: &dyn Directory, needed_bytes: u64) -> Error 
         _ => String::new(),
     };
     let message = format!(
-        "the store at {:?} cannot be migrated to format 2, and is unchanged.{remedy} The cause: {error}",
+        "the store at {:?} cannot be migrated from format 1, and is unchanged.{remedy} The cause: {error}",
         directory.path()
     );
     reworded(error, message)

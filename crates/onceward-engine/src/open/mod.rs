@@ -83,7 +83,11 @@ pub(crate) fn open(
     let capacity = meta.ring.capacity.max(config.journal_bytes.next_multiple_of(SECTOR_BYTES));
     journal.zero(meta.ring.capacity..capacity)?;
     meta.ring = Ring { salt: config.random("salt")?, capacity };
-    meta.is_backup &= entries.is_empty();
+    meta.flags.is_backup &= entries.is_empty();
+    meta.flags.encrypts = config.encryption_mark.applied_to(meta.flags.encrypts);
+    if meta.flags.is_backup {
+        telemetry::backup_opened(meta.time, config.clock.wall());
+    }
 
     let catalog = Arc::new(catalog);
     let last_time = entries.iter().map(|entry| entry.at).fold(meta.time, Timestamp::max);
@@ -92,7 +96,9 @@ pub(crate) fn open(
         shards,
         usage: Mutex::new(usage).into(),
         queued_bytes: 0.into(),
+        doubts_expired: 0.into(),
         cap: config.cap,
+        encrypts: meta.flags.encrypts,
         clock: StoreClock::new(config.clock.clone(), last_time),
         journal: Journal::new(journal, meta.ring, config.durability, wake_upkeep).into(),
         archive,
@@ -102,7 +108,7 @@ pub(crate) fn open(
     let upkeep = Upkeep::new(keyspace.clone(), catalog.clone(), meta, appender, schedule);
     let store = OpenStore { config, keyspace, catalog, upkeep };
     recover(&store, &meta, entries)?;
-    // Only now do both copies of a migrated journal's header say format 2.
+    // Only now do both copies of a migrated journal's header name this format.
     let Keyspace { journal, reserve, .. } = &*store.keyspace;
     reserve.cover(|| create::shut_out_format_1(directory, journal.file().store))?;
     reserve.refill()?;

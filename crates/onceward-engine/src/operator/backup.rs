@@ -35,7 +35,7 @@ pub(crate) fn backup(
     }
     let (source, mut verified) = (store.upkeep.view()?.meta, Verified::default());
     let mut meta = open::new_meta(&config, source.hash_seed, source.time)?;
-    (meta.ring.capacity, meta.is_backup) = (source.ring.capacity, true);
+    (meta.ring.capacity, meta.flags.is_backup) = (source.ring.capacity, true);
     open::create(destination, &config, Purpose::Copy, meta, |loader| {
         loader.flush()?;
         verified =
@@ -53,14 +53,14 @@ fn update(
     progress: &Progress,
 ) -> Result<Verified> {
     let (journal, header) = open::open_journal(destination)?;
-    if header.version != crate::format::FORMAT_VERSION {
+    if header.version == 1 {
         return Err(not_its_backup(destination));
     }
     let (catalog, mut meta) =
         open::open_catalog(destination, config, &journal, &header, Default::default())?;
     let copy = Copy::new(store, destination, progress)?;
-    let has_own_writes =
-        !meta.is_backup || !RingImage::read(&journal.file, meta.ring)?.replay(meta.cut)?.is_empty();
+    let has_own_writes = !meta.flags.is_backup
+        || !RingImage::read(&journal.file, meta.ring)?.replay(meta.cut)?.is_empty();
     if has_own_writes || meta.hash_seed != copy.view.meta.hash_seed {
         return Err(not_its_backup(destination));
     }
@@ -114,7 +114,7 @@ impl<'a> Copy<'a> {
         layout::sync_names(self.destination)?;
 
         let mut verified = Verified::default();
-        meta.time = self.now;
+        (meta.time, meta.flags.encrypts) = (self.now, source.meta.flags.encrypts);
         catalog.commit(meta, |update| {
             for table in Table::ALL {
                 old.each(table, &old_meta.digests, |key, _| {

@@ -41,7 +41,7 @@ pub fn compact(
             next_file: old.next_file,
             ..open::new_meta(&store.config, old.hash_seed, old.time)?
         };
-        meta.ring.capacity = old.ring.capacity;
+        (meta.ring.capacity, meta.flags.encrypts) = (old.ring.capacity, old.flags.encrypts);
         let mut loader = Loader::new(directory, NEW_CATALOG, journal.store, meta, &store.config)?;
         walk(&store, &view, progress, |item| match item {
             Item::Record(record) => loader.add_record(record),

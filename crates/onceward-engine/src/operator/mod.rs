@@ -2,6 +2,7 @@
 
 mod backup;
 mod compact;
+mod keep_doubts;
 mod salvage;
 mod scan;
 mod verify;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 pub(crate) use backup::backup;
 pub use compact::{Compacted, compact};
+pub(crate) use keep_doubts::keep_doubts;
 pub use salvage::{Salvaged, salvage};
 pub(crate) use scan::{scan, scan_rows};
 pub use verify::Verified;

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 
-use onceward_core::{RecordId, Result, Timestamp, codec};
+use onceward_core::{Blob, RecordId, Result, Timestamp, codec};
 
 use super::Schedule;
 use crate::archive::{Appended, NewRecord, Place};
@@ -150,6 +150,10 @@ impl<'a> Changes<'a> {
             if was_newest && change.kind != Kind::Removed {
                 let usage = change.kind.usage(change.usage_bytes);
                 keyspace.uncount(RecordId::tenant_prefix_in(self.id(change)?), usage);
+                if change.kind == Kind::Abandoned {
+                    let id = Blob::from(self.id(change)?).try_into()?;
+                    keyspace.note_doubt_expired(Some(&id));
+                }
                 freed += 1;
             }
         }

@@ -12,10 +12,11 @@ use checkpoint::{Changes, Saved};
 use onceward_core::{Caller, Expect, RecordId, Result, Swap, Ticket, Timestamp, Write, rules};
 pub(crate) use schedule::Schedule;
 
-use crate::archive::{Appender, Pinned};
+use crate::archive::{Appender, Pinned, Place};
 use crate::base::sync::Mutex;
 use crate::base::telemetry;
 use crate::catalog::{Catalog, Snapshot, Table, Update};
+use crate::format::directory::{DirectoryEntry, Kind};
 use crate::format::frame::FileNumber;
 use crate::format::meta::Meta;
 use crate::journal::ChangeNumber;
@@ -103,7 +104,7 @@ impl Upkeep {
             log.rows().iter().map(|row| (&row.key, row.value.as_deref())).collect();
 
         state.meta.cut = end.position;
-        state.meta.is_backup &= end.ticket == Ticket::default();
+        state.meta.flags.is_backup &= end.ticket == Ticket::default();
         self.commit(state, |update| {
             update.add_appended(&appended)?;
             marked_rows.iter().try_for_each(|row| update.set_directory_row(row))?;
@@ -135,7 +136,11 @@ impl Upkeep {
         let Keyspace { journal, archive, reserve, clock, .. } = &*self.keyspace;
         let State { meta, appender, schedule, .. } = state;
         let empty_files = schedule.take_empty_files();
-        (meta.time, meta.next_file) = (clock.now(), appender.next_file);
+        meta.next_file = appender.next_file;
+        // A backup keeps the time at which it was taken, so that each opening can say what it lacks.
+        if !meta.flags.is_backup {
+            meta.time = clock.now();
+        }
         self.catalog.commit(meta, |update| {
             changes(update)?;
             empty_files.iter().try_for_each(|file| update.set(Table::Files, &file.to_key(), None))
@@ -183,8 +188,9 @@ impl Upkeep {
             {
                 let row = snapshot.directory_row(start)?;
                 // A newer write of the key has taken any other out of the index and the usage.
-                let indexed =
-                    row.live().filter(|entry| keyspace.shards.lock(entry.hash).unindex(entry));
+                let indexed = (row.live())
+                    .filter(|entry| keyspace.shards.lock(entry.hash).unindex(entry))
+                    .inspect(|entry| self.note_if_in_doubt(entry));
                 for (tenant, usage) in row.usage_by_tenant(indexed) {
                     keyspace.uncount(tenant, usage);
                     freed += usage.keys;
@@ -202,6 +208,15 @@ impl Upkeep {
             }
             Ok(freed)
         })
+    }
+
+    fn note_if_in_doubt(&self, expired: &DirectoryEntry) {
+        if expired.kind == Kind::Abandoned {
+            let (archive, place) = (&self.keyspace.archive, Place::of(expired));
+            let read = |file| archive.read(&file, place, Caller::Blocking).ok().flatten();
+            let record = archive.pin(place.slot()).and_then(read);
+            self.keyspace.note_doubt_expired(record.as_ref().map(|record| &record.id));
+        }
     }
 
     /// Checkpoints, and frees everything that had expired when it was called.

@@ -10,15 +10,22 @@ use std::time::Duration;
 use http::{HeaderName, Method, request};
 use onceward::Store;
 
-use crate::settings::{Protocol, Settings};
+use crate::settings::{GrpcMethods, Protocol, Settings};
 use crate::{GrpcLayer, Idempotency};
 
 /// Senders retry for days, and some let an operator resend an event for a month.
 const WEBHOOK_TTL: Duration = Duration::from_secs(30 * 86_400);
-/// Below the time-outs of common senders, the shortest of which is 5 seconds.
-const WEBHOOK_WAIT: Duration = Duration::from_secs(4);
+/// Below the time-outs of common senders, the shortest of which is Slack's 3 seconds.
+const WEBHOOK_WAIT: Duration = Duration::from_secs(2);
+const _: () = assert!(WEBHOOK_WAIT.as_secs() < 3);
+/// gRPC's own services, which change nothing.
+const GRPC_STANDARD_SERVICES: [&str; 3] = [
+    "/grpc.health.v1.Health",
+    "/grpc.reflection.v1.ServerReflection",
+    "/grpc.reflection.v1alpha.ServerReflection",
+];
 
-/// Makes a service's POST and PATCH requests safe to retry. See the [crate](crate) for the rules.
+/// Makes a service's requests safe to retry. See the [crate](crate) for the rules.
 ///
 /// ```
 /// use std::time::Duration;
@@ -52,13 +59,16 @@ impl IdempotencyLayer {
     /// A layer for the webhooks of one `sender`, which is the tenant of their keys. Check each
     /// delivery's signature outside this layer, or anyone could use up an event's id.
     ///
-    /// - The key is the `Webhook-Id` header. For an id in the body, add [`key_from`](Self::key_from).
+    /// - The key is the `Webhook-Id` or `Svix-Id` header. For another, add [`header`](Self::header),
+    ///   and for an id in the body [`key_from`](Self::key_from).
     /// - Deliveries of one id to one path are the same event, whatever else differs.
     /// - Once a delivery has got a 2xx, every later one gets it too, for 30 days. One that arrives
-    ///   while the handler runs waits up to 4 seconds for that, and then gets 409.
-    /// - After any other answer, a panic or a crash, the next delivery runs the handler as a later
-    ///   [`Attempt`](onceward::Attempt). So commit the handler's effects through
-    ///   [`Completion`](crate::Completion), or have it look for those of the earlier attempt.
+    ///   while the handler runs waits up to 2 seconds for that, and then gets 503.
+    /// - After a crash, a panic, a 408, a 504 or a step that has not ended, the event is in doubt, and
+    ///   deliveries get 500 until it is settled. If the handler commits its effects through
+    ///   [`Completion`](crate::Completion), or makes them in steps, turn on [`resume`](Self::resume).
+    /// - Any other answer asks for another delivery, which runs the handler as a later
+    ///   [`Attempt`](onceward::Attempt).
     ///
     /// ```
     #[doc = include_str!("example_start.txt")]
@@ -79,8 +89,8 @@ impl IdempotencyLayer {
             .header(HeaderName::from_static("webhook-id"))
             .ttl(WEBHOOK_TTL)
             .wait(WEBHOOK_WAIT)
-            .resume()
             .with(|settings| {
+                settings.header_alias = Some(HeaderName::from_static("svix-id"));
                 settings.protocol = Protocol::Webhook;
                 settings.fields = crate::fields::Fields::PathOnly;
             })
@@ -89,19 +99,23 @@ impl IdempotencyLayer {
     /// A layer with these options for a gRPC server, such as tonic's. Only the `unary_methods`, each
     /// written as `/package.Service/Method`, take a key. See [`GrpcLayer`].
     pub fn grpc(self, unary_methods: impl IntoIterator<Item = impl AsRef<str>>) -> GrpcLayer {
-        let path = |method: &str| format!("/{}", method.trim_start_matches('/'));
-        let paths = unary_methods.into_iter().map(|method| path(method.as_ref())).collect();
-        GrpcLayer(self.with(|settings| settings.protocol = Protocol::Grpc(paths)))
+        let methods = GrpcMethods {
+            protected: unary_methods.into_iter().map(crate::grpc::path).collect(),
+            passing: GRPC_STANDARD_SERVICES.map(String::from).into(),
+        };
+        GrpcLayer(self.with(|settings| settings.protocol = Protocol::Grpc(methods)))
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self
     }
 
-    /// The methods that take a key, in place of POST and PATCH.
+    /// The methods that need a key. All others then pass through, with a key or without. By default
+    /// POST and PATCH need one, and PUT and DELETE honour one that is sent.
     pub fn methods(self, methods: impl IntoIterator<Item = Method>) -> Self {
-        self.with(|settings| settings.methods = methods.into_iter().collect())
+        let methods = methods.into_iter().collect();
+        self.with(|it| (it.methods, it.methods_with_optional_key) = (methods, Vec::new()))
     }
 
     /// Has a duplicate wait this long for the first request's response before it gets 409.
@@ -119,7 +133,7 @@ impl IdempotencyLayer {
         self.with(|settings| settings.lease = Some(lease))
     }
 
-    /// Runs the handler for a retry after a crash or a panic, where the default is 500. Only for
+    /// Runs the handler for a retry of a key in doubt, where the default is 500. Only for
     /// handlers that read their [`onceward::Attempt`] and find out what the earlier one did.
     pub fn resume(self) -> Self {
         self.with(|settings| settings.resume = true)

@@ -12,7 +12,7 @@ use crate::fields::{Fields, Pointers};
 impl IdempotencyLayer {
     /// The header that carries the key, in place of `Idempotency-Key`.
     pub fn header(self, header: HeaderName) -> Self {
-        self.with(|settings| (settings.header, settings.key_from) = (header, None))
+        self.with(|it| (it.header, it.header_alias, it.key_from) = (header, None, None))
     }
 
     /// Takes the key from anywhere in the request or its body, in place of a header. `Ok(None)`

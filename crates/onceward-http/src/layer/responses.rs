@@ -10,9 +10,9 @@ use crate::body::BoxError;
 use crate::{Disposition, Problem};
 
 impl IdempotencyLayer {
-    /// Decides what responses mean for their keys, in place of [`Disposition::of`]. A
-    /// [`Disposition`] in a response's extensions overrides it. For gRPC, `grpc-status` is among
-    /// the headers.
+    /// Decides what responses mean for their keys, in place of the table of [`Disposition::of`]. A
+    /// [`Disposition`] in a response's extensions overrides it, and a step whose outcome is unknown
+    /// keeps it from storing a failure. For gRPC, `grpc-status` is among the headers.
     ///
     /// ```
     #[doc = include_str!("example_start.txt")]
@@ -69,7 +69,8 @@ impl IdempotencyLayer {
 
     /// Edits the copy of a response that is stored and replayed. The first client gets the original.
     ///
-    /// If it fails or panics, nothing is stored: the client gets 500, and the key is in doubt.
+    /// If it fails or panics, the client gets 500, and the key is in doubt. Where `resume` or a
+    /// reconciler would then do the work again, the key is finished with only the status.
     ///
     /// ```
     #[doc = include_str!("example_start.txt")]

@@ -1,30 +1,69 @@
 use std::ffi::OsString;
+use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::{
-    BackendStats, Blob, Caller, Cursor, Quota, Result, Seen, TenantName, Timestamp, Usage,
+    BackendStats, Blob, Caller, Cursor, Quota, Result, Seen, Span, State, TenantName, Timestamp,
+    Usage,
 };
 use onceward_engine::Progress;
 use onceward_engine::fs::OsDirectory;
 use serde::{Deserialize, Serialize};
 
 use crate::op::block_on;
+use crate::progress::{Ending, Progress as StoredProgress};
 use crate::stats::Counts;
 use crate::tables::StoredRow;
 use crate::{Imported, Record, Resolution, Stats, Store};
 
-/// A record as it is stored, encrypted or not, and the time at which it was read.
+/// A record as it is stored, encrypted or not, and the time at which it was read. An encrypted one
+/// comes with its [outline](Self::outline), if the store that read it has the key.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Snapshot(pub onceward_core::Record, pub Timestamp);
+pub struct Snapshot(
+    pub onceward_core::Record,
+    pub Timestamp,
+    pub Option<Box<onceward_core::Record>>,
+);
+
+impl Snapshot {
+    /// The record with its label, its fingerprint and its downstream keys, those of its steps too,
+    /// if they are known. An encrypted one has no result, request or values.
+    pub fn outline(&self) -> Record {
+        let record = Record::new(self.0.clone(), self.1);
+        Record { plain: self.2.clone().map(Arc::from).or(record.plain), ..record }
+    }
+
+    fn of(record: Record, store: &Store) -> Self {
+        let encrypted = record.inner.encrypted_with().map(|_| record.inner.clone());
+        let plain = encrypted.and_then(|it| store.0.encryption.decrypt(it).ok());
+        let outline = plain.map(|plain| without_values(Arc::unwrap_or_clone(plain)).into());
+        Self(Arc::unwrap_or_clone(record.inner), record.read_at, outline)
+    }
+}
+
+fn without_values(mut record: onceward_core::Record) -> onceward_core::Record {
+    match &mut record.state {
+        State::Completed(result) | State::Failed(result) => *result = [].as_slice().into(),
+        State::Open { work, .. } | State::Abandoned(work) | State::TurnedAway(work) => {
+            let mut history = StoredProgress::decode(work.progress.as_deref()).history;
+            for step in &mut history.steps {
+                step.ending = step.ending.as_ref().map(Ending::without_text);
+            }
+            work.progress = Some(StoredProgress::encode(None, &history).as_slice().into());
+        }
+        State::Forgotten => {}
+    }
+    record.with_extras(|extras| extras.request = None)
+}
 
 impl From<Record> for Snapshot {
     fn from(record: Record) -> Self {
-        Self((*record.inner).clone(), record.read_at)
+        Self((*record.inner).clone(), record.read_at, None)
     }
 }
 
 impl From<Snapshot> for Record {
-    fn from(Snapshot(record, read_at): Snapshot) -> Self {
+    fn from(Snapshot(record, read_at, _): Snapshot) -> Self {
         Self::new(record, read_at)
     }
 }
@@ -52,18 +91,33 @@ pub struct TenantUsage {
 #[allow(missing_docs)]
 pub enum Request {
     Stats,
-    Get { tenant: String, key: Blob },
-    List { tenant: Option<String>, unfinished_for: Option<Duration>, after: Option<Blob> },
-    Resolve(Box<Snapshot>, Settlement),
+    Get {
+        tenant: String,
+        key: Blob,
+    },
+    List {
+        tenant: Option<String>,
+        unfinished_for: Option<Duration>,
+        after: Option<Blob>,
+    },
+    /// With the least time for which a result is kept.
+    Resolve(Box<Snapshot>, Settlement, Span),
     Forget(Box<Snapshot>),
     Tenants,
-    Purge { tenant: String },
+    Purge {
+        tenant: String,
+    },
     Sweep,
     Verify,
     HasRows,
-    Backup { destination: OsString },
+    Backup {
+        destination: OsString,
+    },
     Import(Vec<Snapshot>),
-    ImportRows { tenant: String, rows: Vec<StoredRow> },
+    ImportRows {
+        tenant: String,
+        rows: Vec<StoredRow>,
+    },
 }
 
 impl Request {
@@ -90,7 +144,7 @@ pub enum Response {
     Counted { records: u64, rows: u64, skipped: u64 },
     Tenants(Vec<TenantUsage>),
     HasRows(bool),
-    Imported { inserted: u64, present: u64, expired: u64, not_decrypted: u64 },
+    Imported { inserted: u64, replaced: u64, present: u64, expired: u64, not_decrypted: u64 },
 }
 
 impl Response {
@@ -104,11 +158,8 @@ impl Response {
 /// Carries out a request, on this thread.
 pub fn execute(store: &Store, request: Request, progress: Progress) -> Result<Response> {
     let counted = |records, rows| Response::Counted { records, rows, skipped: 0 };
-    let imported = |Imported { inserted, present, expired, not_decrypted }| Response::Imported {
-        inserted,
-        present,
-        expired,
-        not_decrypted,
+    let imported = |Imported { inserted, replaced, present, expired, not_decrypted }| {
+        Response::Imported { inserted, replaced, present, expired, not_decrypted }
     };
     Ok(match request {
         Request::Stats => Response::Stats {
@@ -120,7 +171,7 @@ pub fn execute(store: &Store, request: Request, progress: Progress) -> Result<Re
             let id = store.tenant(tenant)?.id(&key)?;
             let Seen { record, now } = block_on(store.0.backend.load(&id, Caller::Blocking))?;
             Response::Records {
-                records: record.iter().map(|record| Snapshot((**record).clone(), now)).collect(),
+                records: Vec::from_iter(record.map(|it| Snapshot::of(Record::new(it, now), store))),
                 next: None,
             }
         }
@@ -128,16 +179,16 @@ pub fn execute(store: &Store, request: Request, progress: Progress) -> Result<Re
             let tenant = tenant.as_deref().map(TenantName::new).transpose()?;
             let after = after.map(|after| crate::Cursor(Cursor(after)));
             let page = store.page(tenant, unfinished_for, after).blocking()?;
-            let records = page.records.into_iter().map(Snapshot::from).collect();
+            let records = page.records.into_iter().map(|it| Snapshot::of(it, store)).collect();
             Response::Records { records, next: page.next.map(|next| next.0.0) }
         }
-        Request::Resolve(record, settlement) => {
+        Request::Resolve(record, settlement, ttl) => {
             let resolution = match settlement {
                 Settlement::Complete(result) => Resolution::Complete(result.to_vec()),
                 Settlement::Fail(result) => Resolution::Fail(result.to_vec()),
                 Settlement::Forget => Resolution::Forget,
             };
-            store.resolve(&(*record).into(), resolution).blocking()?;
+            store.resolve_for_at_least(&(*record).into(), resolution, ttl).blocking()?;
             counted(1, 0)
         }
         Request::Forget(record) => {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Response;
 
 /// The number changes with any change to a message.
-pub(super) const GREETING: &[u8; 16] = b"onceward admin 2";
+pub(super) const GREETING: &[u8; 16] = b"onceward admin 3";
 /// Above a page that ends in the largest result.
 const MESSAGE_BYTES_MAX: u32 = 128 << 20;
 

@@ -11,7 +11,8 @@ use onceward_core::{
     TenantName, Write,
 };
 
-use super::contest::{Contest, IfAbandoned};
+use super::contest::Contest;
+use super::request::takeover;
 use super::waiters::Waiter;
 use super::{Answer, Busy, ClaimOp, Mismatch, Outcome, Stored};
 use crate::Transaction;
@@ -111,7 +112,7 @@ where
         caller: Caller,
         at_the_tables: impl Fn(Call<F>, Option<Arc<Record>>) -> T,
     ) -> Result<Atomic<R>, E> {
-        let contest = self.claim.contest(caller, self.resume)?;
+        let contest = self.claim.contest(caller, takeover(self.resume))?;
         let (store, id) = (contest.store.clone(), contest.request.id.clone());
         store.tables()?;
         let decided = Self::decide(contest, self.closure, at_the_tables).await;
@@ -129,21 +130,26 @@ where
         let mut call = Call { contest, closure: Some(closure) };
         let mut waiter = None;
         loop {
-            let Contest { request, wait, if_abandoned, .. } = &call.contest;
-            let Seen { record, now } = store.0.backend.load(&request.id, caller).await?;
-            if let Some(record) = record.clone() {
-                let verdict = rules::judge(&record, now, request.fingerprint, || None);
+            let Contest { request, wait, .. } = &call.contest;
+            let Seen { record: stored, now } = store.0.backend.load(&request.id, caller).await?;
+            let record = stored.clone().map(|it| store.0.encryption.decrypt(it)).transpose()?;
+            if let Some((stored, record)) = stored.zip(record.clone()) {
+                let verdict = rules::judge(&record, now, request, || None);
                 if verdict == Verdict::Busy && !wait.is_zero() {
                     let join = || Waiter::join(store.clone(), request.id.clone(), *wait);
                     if waiter.get_or_insert_with(join).wait(&record).await {
                         continue;
                     }
                 }
-                if verdict != Verdict::Abandoned
-                    || *if_abandoned == IfAbandoned::Report
-                    || call.closure.is_none()
+                if verdict != Verdict::Available
+                    || call.closure.is_none() && record.unfinished().is_some()
                 {
-                    return Ok(Ok(call.answer(Answer::of(verdict, record, now, &store.0)?)));
+                    return Ok(Ok(call.answer(Answer::of(
+                        verdict,
+                        (stored, record),
+                        now,
+                        request,
+                    ))));
                 }
             }
             if call.closure.is_none() {
@@ -151,8 +157,8 @@ where
                     format!("{:?} was claimed and released while the closure ran", request.id);
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
-            let counted = if record.is_some() { Counted::Recovered } else { Counted::Claimed };
-            let record = record.map(|stored| store.0.encryption.decrypt(stored)).transpose()?;
+            let is_takeover = record.as_ref().is_some_and(|it| it.unfinished().is_some());
+            let counted = if is_takeover { Counted::Recovered } else { Counted::Claimed };
             let Tried { call: back, result, reply } = at_the_tables(call, record).await?;
             call = back;
             // Also after an error of the closure's, which may tell of rows that are not durable yet.
@@ -184,7 +190,7 @@ impl<F> Call<F> {
     where
         F: FnOnce(&mut Transaction<'_>) -> Result<R, E>,
     {
-        let Contest { store, request, ttl, quota, .. } = &self.contest;
+        let Contest { store, request, quota, .. } = &self.contest;
         let (tables, tenant) = (store.tables()?, TenantName::new(request.id.tenant())?);
         let (mut result, version) = (Ok(None), seen.as_ref().map(|record| record.version));
         let reply = tables.transact(&tenant, Access::Write, caller, &mut |transaction| {
@@ -198,10 +204,13 @@ impl<F> Call<F> {
             let Some(closure) = self.closure.take_if(|_| is_as_seen) else {
                 return Ending::Discard;
             };
-            let (ran, action) = run_closure(transaction, &tenant, closure, store, *ttl);
+            let (expect, claimed) = rules::claim(request, store.0.mint_token(), seen.as_deref());
+            let ttl = claimed.claim_ttl().unwrap_or(request.ttl);
+            let checked =
+                |result: &[u8]| store.0.result_for(&request.id, claimed.result_form(), result);
+            let (ran, action) = run_closure(transaction, &tenant, closure, store, checked, ttl);
             result = Ok(Some(ran));
             let Some(action) = action else { return Ending::Discard };
-            let (expect, claimed) = rules::claim(request, store.0.mint_token(), seen.as_deref());
             let mut write = rules::act(&claimed, claimed.version, action);
             if let Write::Put(record) = &mut write {
                 record.created_at = claimed.created_at;
@@ -220,7 +229,7 @@ impl<F> Call<F> {
             Answer::Outcome(Outcome::Failed(stored)) => Atomic::Failed(stored),
             Answer::Outcome(Outcome::InProgress(busy)) => Atomic::InProgress(busy),
             Answer::Outcome(Outcome::Mismatch(mismatch)) => Atomic::Mismatch(mismatch),
-            Answer::Outcome(_) => unreachable!("a verdict makes no owner"),
+            other => unreachable!("an atomic call is never answered with {other:?}"),
         }
     }
 }

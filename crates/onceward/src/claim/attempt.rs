@@ -19,7 +19,7 @@ impl Attempt {
 
     /// The last recovery point that an earlier attempt saved.
     pub fn progress(&self) -> Option<&[u8]> {
-        crate::progress::own_part(self.0.claimed.progress()?)
+        Progress::decode(self.0.claimed.progress()).own
     }
 
     /// The tenant's name.
@@ -44,7 +44,8 @@ impl Attempt {
     }
 
     /// A UUID to send as the idempotency key of a downstream call. It is the same in every
-    /// attempt, and new once the key has expired or was released.
+    /// attempt, and by default even in a store that has lost the key: see
+    /// [`DownstreamKeys`](crate::DownstreamKeys).
     pub fn downstream_key(&self) -> String {
         self.0.claimed.downstream_key().unwrap_or_default()
     }
@@ -52,8 +53,15 @@ impl Attempt {
     /// Stores a recovery point for any later attempt, and renews the lease.
     pub fn save_progress(&self, progress: impl AsRef<[u8]>) -> Op<()> {
         let own = self.0.store.0.settings.limits.payload("recovery point", progress.as_ref());
-        self.0.renew(|stored, _| {
-            Ok(Some(Progress { own: Some(&own?), steps: stored.steps }.encode()))
+        self.0.renew(|ownership, stored| {
+            let progress = Progress::encode(Some(&own?), &Progress::decode(stored).history);
+            ownership
+                .store
+                .0
+                .settings
+                .limits
+                .progress(&progress, ownership.claimed.request())
+                .map(Some)
         })
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use onceward_core::rules::{Action, Verdict};
+use onceward_core::rules::{self, Action, Takeover};
 use onceward_core::{BoxFuture, Caller, Error, ErrorKind, Fingerprint, Result, Swapped};
 
 use super::contest::Contest;
@@ -151,7 +151,7 @@ impl ClaimManyOp {
 
     async fn start(self, caller: Caller) -> Result<Vec<Result<Outcome>>> {
         refuse_reentry(caller)?;
-        let batch = Batch { options: self.options, take_over: true, caller };
+        let batch = Batch { options: self.options, takeover: Takeover::Always, caller };
         let (answers, _) =
             batch.claim(&self.store.0, self.claims?.into_iter().map(Ok), |_| None).await;
         Ok(answers.into_iter().map(|answer| answer.map(Answer::into_outcome)).collect())
@@ -176,7 +176,7 @@ impl fmt::Debug for ClaimManyOp {
 #[derive(Clone, Copy)]
 pub(crate) struct Batch {
     pub(crate) options: Options,
-    pub(crate) take_over: bool,
+    pub(crate) takeover: Takeover,
     pub(crate) caller: Caller,
 }
 
@@ -201,7 +201,7 @@ impl Batch {
         let lease = lease.map(|it| if it.is_zero() { it } else { it.saturating_add(wait) });
         let contest = |claim: Result<ClaimOp>| {
             ClaimOp { options: Options { lease, ..self.options }, ..claim? }
-                .contest(Caller::Async, self.take_over)
+                .contest(Caller::Async, self.takeover)
         };
         let mut contests: Vec<_> = claims.map(contest).map(Some).collect();
         let repeats = repeats_in(&contests);
@@ -256,13 +256,9 @@ impl Batch {
             // Asking the store could make it take the key over from its own batch.
             if let Some(first) = claim_in(&answers[repeat.first]) {
                 let held = Arc::new(first.ownership().claimed.clone());
-                let (fingerprint, now) = (contest.request.fingerprint, held.written_at);
-                let verdict = if held.fingerprint.matches(fingerprint) {
-                    Verdict::Busy
-                } else {
-                    Verdict::Mismatch
-                };
-                let answer = Answer::of(verdict, held, now, store);
+                let (request, now) = (&contest.request, held.written_at);
+                let verdict = rules::judge(&held, now, request, || None);
+                let answer = Ok(Answer::of(verdict, (held.clone(), held), now, request));
                 contest.count(answer.as_ref());
                 answers[repeat.index] = Some(answer);
             } else {
@@ -333,18 +329,19 @@ pub(crate) async fn end_all(
     endings: Vec<(Claim, Result<Action>)>,
     caller: Caller,
 ) -> Vec<Result<()>> {
-    let (mut answers, mut endings) = (Vec::with_capacity(endings.len()), endings.into_iter());
-    while endings.len() > 0 {
-        let mut swaps = Vec::with_capacity(endings.len().min(window(store)));
+    let (mut answers, mut unsent) =
+        (Vec::with_capacity(endings.len()), Unsent(endings.into_iter()));
+    while unsent.0.len() > 0 {
+        let mut swaps = Vec::with_capacity(unsent.0.len().min(window(store)));
         let start = |(claim, action): (Claim, Result<Action>)| {
             let has_result = !matches!(action, Ok(Action::Release));
-            let unsent = action.map(|action| swaps.push(claim.ownership().last_swap(action))).err();
-            (claim, has_result, unsent)
+            let error = action.map(|action| swaps.push(claim.ownership().last_swap(action))).err();
+            (claim, has_result, error)
         };
-        let claims: Vec<_> = endings.by_ref().take(window(store)).map(start).collect();
+        let claims: Vec<_> = unsent.0.by_ref().take(window(store)).map(start).collect();
         let mut sent = store.send_many(swaps, caller);
-        for (claim, has_result, unsent) in claims {
-            let swapped = match unsent {
+        for (claim, has_result, error) in claims {
+            let swapped = match error {
                 Some(error) => Err(error),
                 None => {
                     let mut sent = sent.next().expect("one for each swap");
@@ -355,4 +352,20 @@ pub(crate) async fn end_all(
         }
     }
     answers
+}
+
+/// The endings that wait for their window. Their work is done, so they are sent even if the call
+/// is dropped. A thread does that window by window, while their claims stay open and are renewed.
+struct Unsent(std::vec::IntoIter<(Claim, Result<Action>)>);
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        let endings = Vec::from_iter(&mut self.0);
+        let Some(store) = endings.first().map(|(claim, _)| claim.ownership().store.clone()) else {
+            return;
+        };
+        let send = move || drop(block_on(end_all(&store.0, endings, Caller::Async)));
+        // Without a thread the claims are dropped, which leaves their keys in doubt.
+        drop(std::thread::Builder::new().name("onceward-endings".into()).spawn(send));
+    }
 }

@@ -12,19 +12,17 @@ use onceward_core::{
 use super::ownership::{Lease, Ownership};
 use super::waiters::Waiter;
 use super::{Answer, Claim, Outcome};
-use crate::Store;
 use crate::stats::Counted;
+use crate::{Status, Store};
 
 pub(super) struct Contest {
     pub(super) store: Store,
     pub(super) request: Request,
-    pub(super) ttl: Span,
     pub(super) lease: Option<Span>,
-    pub(super) form: Option<ResultForm>,
+    pub(super) claimant: Claimant,
     pub(super) quota: Quota,
     pub(super) wait: Duration,
     pub(super) caller: Caller,
-    pub(super) if_abandoned: IfAbandoned,
     /// Counts as an open claim of the store for as long as it is here.
     pub(super) bid: Option<Bid>,
     pub(super) waiter: Option<Box<Waiter>>,
@@ -34,16 +32,17 @@ pub(super) struct Contest {
 pub(super) struct Bid {
     token: Token,
     lease: Lease,
-    abandoned: Option<Arc<Record>>,
+    /// The record that gives way to it, decrypted.
+    replaced: Option<Arc<Record>>,
 }
 
-/// What a claim does about a key whose owner has vanished.
+/// Who claims the key.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum IfAbandoned {
-    Report,
-    TakeOver,
-    /// It takes over with no request of its own, so the key keeps its fingerprint.
-    Reconcile,
+pub(super) enum Claimant {
+    /// A caller with a request, who replays results of this form.
+    Reader(ResultForm),
+    /// It has no request of its own, so the key keeps its fingerprint.
+    Reconciler,
 }
 
 impl Contest {
@@ -53,12 +52,12 @@ impl Contest {
         mut answered: Option<Result<Swapped>>,
         format_1: impl Fn() -> Option<Fingerprint>,
     ) -> Result<Answer> {
-        let mut abandoned = None;
+        let mut replaced = None;
         loop {
-            let is_takeover = abandoned.is_some();
+            let is_takeover = replaced.is_some();
             let swapped = match answered.take() {
                 Some(swapped) => swapped,
-                None => match self.bid(abandoned.take()) {
+                None => match self.bid(replaced.take()) {
                     Ok(swap) => self.store.0.swap(swap, self.caller).await,
                     // A closing store makes no new owner, but still answers those who were waiting.
                     Err(closing) if self.waiter.is_some() && !is_takeover => {
@@ -76,11 +75,13 @@ impl Contest {
                 Ok(Swapped::Refused(seen)) => seen,
                 Err(error) => return Err(self.failed(error)),
             };
-            let Some(record) = record else {
+            let Some(stored) = record else {
                 self.lost();
                 continue;
             };
-            let verdict = rules::judge(&record, now, self.request.fingerprint, &format_1);
+            let record =
+                self.store.0.encryption.decrypt(stored.clone()).inspect_err(|_| self.lost())?;
+            let verdict = rules::judge(&record, now, &self.request, &format_1);
             // It joins before its bid ends, so that a close cannot slip in between.
             if verdict == Verdict::Busy && !self.wait.is_zero() && self.waiter.is_none() {
                 let waiter = Waiter::join(self.store.clone(), self.request.id.clone(), self.wait);
@@ -93,15 +94,15 @@ impl Contest {
                     continue;
                 }
             }
-            if verdict == Verdict::Abandoned && self.if_abandoned != IfAbandoned::Report {
-                abandoned = Some(record);
+            if verdict == Verdict::Available {
+                replaced = Some(record);
                 continue;
             }
-            return Answer::of(verdict, record, now, &self.store.0);
+            return Ok(Answer::of(verdict, (stored, record), now, &self.request));
         }
     }
 
-    /// Bids once for an abandoned record, and gives up if that has changed.
+    /// Bids once for a decrypted abandoned record, and gives up if that has changed.
     pub(super) async fn take_over(mut self, abandoned: Arc<Record>) -> Result<Option<Outcome>> {
         let swap = self.bid(Some(abandoned))?;
         match self.store.0.swap(swap, self.caller).await {
@@ -118,25 +119,26 @@ impl Contest {
     }
 
     /// The caller must send the swap at once.
-    pub(super) fn bid(&mut self, abandoned: Option<Arc<Record>>) -> Result<Swap> {
+    pub(super) fn bid(&mut self, replaced: Option<Arc<Record>>) -> Result<Swap> {
         let store = &self.store.0;
-        let abandoned = abandoned.map(|stored| store.encryption.decrypt(stored)).transpose()?;
         store.open_claims.enter()?;
         let lease = Lease::starting_now(self.lease, store);
         self.request.lease = lease.to_store(store);
-        let token = match (&abandoned, self.if_abandoned) {
-            (Some(abandoned), IfAbandoned::Reconcile) => store.mint_token_after(abandoned),
-            _ => store.mint_token().with_result_form(self.form),
+        let token = match self.claimant {
+            Claimant::Reader(form) => store.mint_token().with_result_form(Some(form)),
+            Claimant::Reconciler => replaced
+                .as_ref()
+                .map_or_else(|| store.mint_token(), |it| store.mint_token_after(it)),
         };
-        let bid = Bid { token, lease, abandoned };
+        let bid = Bid { token, lease, replaced };
         let (expect, record) = self.claim_of(&bid);
         self.bid = Some(bid);
         Ok(Swap { expect, write: store.encryption.encrypt(Write::Put(record)), quota: self.quota })
     }
 
     fn claim_of(&self, bid: &Bid) -> (Expect, Record) {
-        let (expect, mut record) = rules::claim(&self.request, bid.token, bid.abandoned.as_deref());
-        if let (Some(abandoned), IfAbandoned::Reconcile) = (&bid.abandoned, self.if_abandoned) {
+        let (expect, mut record) = rules::claim(&self.request, bid.token, bid.replaced.as_deref());
+        if let (Some(abandoned), Claimant::Reconciler) = (&bid.replaced, self.claimant) {
             record.fingerprint = abandoned.fingerprint;
         }
         (expect, record)
@@ -144,14 +146,14 @@ impl Contest {
 
     fn ownership(&self, bid: Bid, written_at: Timestamp) -> Ownership {
         let claimed = Record { written_at, ..self.claim_of(&bid).1 };
-        let abandoned_at = bid.abandoned.map(|earlier| earlier.held_until());
-        Ownership::new(self.store.clone(), claimed, self.ttl, bid.lease, abandoned_at)
+        let earlier = bid.replaced.filter(|replaced| replaced.unfinished().is_some());
+        Ownership::new(self.store.clone(), claimed, bid.lease, earlier.map(|it| it.held_until()))
     }
 
     pub(super) fn won(&mut self, written_at: Timestamp) -> Outcome {
         let bid = self.bid.take().expect("here until it is decided");
-        let outcome = if bid.abandoned.is_some() { Outcome::Recovered } else { Outcome::Claimed };
-        outcome(Claim::new(self.ownership(bid, written_at)))
+        let claim = Claim::new(self.ownership(bid, written_at));
+        if claim.attempt() > 1 { Outcome::Recovered(claim) } else { Outcome::Claimed(claim) }
     }
 
     /// A bid that may have landed stays, so that dropping the contest takes it back.
@@ -175,6 +177,10 @@ impl Contest {
             Ok(Answer::Outcome(Outcome::Completed(_) | Outcome::Failed(_))) => Counted::Replayed,
             Ok(Answer::Outcome(Outcome::InProgress(_))) => Counted::InProgress,
             Ok(Answer::Outcome(Outcome::Mismatch(_))) => Counted::Mismatched,
+            Ok(Answer::OtherType { .. }) => Counted::Mismatched,
+            Ok(Answer::InDoubt(record)) if record.status() == Status::TurnedAway => {
+                Counted::TurnedAway
+            }
             Ok(Answer::InDoubt(_)) => Counted::InDoubt,
             Err(_) => Counted::ClaimError,
         };

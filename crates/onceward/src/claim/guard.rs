@@ -51,7 +51,9 @@ impl Claim {
     ///
     /// # Errors
     /// [`ClaimLost`](crate::ErrorKind::ClaimLost) after the lease has ended, and
-    /// [`TooLarge`](crate::ErrorKind::TooLarge) for a result over the limit.
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) for a result over the limit. For a key that was
+    /// taken over from `run` or the HTTP layer, a result that these could not replay is
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput).
     pub fn complete(self, result: impl AsRef<[u8]>) -> Op<()> {
         self.store_result(result.as_ref(), Action::Complete)
     }
@@ -113,8 +115,7 @@ impl Claim {
         result: &[u8],
         action: fn(Blob, Span) -> Action,
     ) -> Result<Action> {
-        let ownership = self.ownership();
-        Ok(action(ownership.store.0.settings.limits.payload("result", result)?, ownership.ttl))
+        Ok(action(self.ownership().result(result)?, self.ownership().ttl()))
     }
 
     fn store_result(self, result: &[u8], action: fn(Blob, Span) -> Action) -> Op<()> {

@@ -9,7 +9,9 @@ mod guard;
 mod keep_alive;
 mod outcome;
 mod ownership;
+mod replay;
 mod request;
+mod steps;
 mod waiters;
 
 pub use atomic::{Atomic, AtomicOp};
@@ -21,5 +23,5 @@ pub(crate) use keep_alive::KeepAlive;
 pub use outcome::{Busy, Mismatch, Outcome, Stored};
 pub(crate) use ownership::Ownership;
 pub use request::{Answer, ClaimOp};
-pub(crate) use request::{Options, reconcile};
+pub(crate) use request::{Options, reconcile, takeover};
 pub(crate) use waiters::Waiters;

@@ -1,15 +1,16 @@
 //! The owner's side of an open claim, shared by its guard, its attempt values and the keep-alive.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use onceward_core::rules::{self, Action};
 use onceward_core::{
-    Blob, Caller, Error, ErrorKind, Expect, Record, Result, Span, Swap, Swapped, Timestamp,
-    Version, Write,
+    Blob, Caller, Error, ErrorKind, Expect, Record, Result, ResultForm, Span, Swap, Swapped,
+    Timestamp, Version, Write,
 };
 use parking_lot::Mutex;
 
+use super::steps::Steps;
 use crate::progress::Progress;
 use crate::store::Shared;
 use crate::{Op, Store};
@@ -32,9 +33,8 @@ impl Lease {
         let (Some(keep_alive), Some(began)) = (&store.keep_alive, self.began) else {
             return self.length;
         };
-        let left = self
-            .length
-            .map(|length| std::time::Duration::from(length).saturating_sub(began.elapsed()).into());
+        let left =
+            self.length.map(|length| Duration::from(length).saturating_sub(began.elapsed()).into());
         Some(keep_alive.lease.min(left.unwrap_or(Span::MAX)))
     }
 }
@@ -43,9 +43,9 @@ pub(crate) struct Ownership {
     pub(crate) store: Store,
     /// The record as it was claimed, before any encryption.
     pub(crate) claimed: Record,
-    pub(crate) ttl: Span,
     pub(crate) abandoned_at: Option<Timestamp>,
     state: Mutex<State>,
+    steps: OnceLock<Box<Steps>>,
 }
 
 struct State {
@@ -55,8 +55,6 @@ struct State {
     continued: Option<Box<Record>>,
     lease: Lease,
     phase: Phase,
-    /// How many different steps this attempt has called.
-    steps_called: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,7 +69,6 @@ impl Ownership {
     pub(super) fn new(
         store: Store,
         claimed: Record,
-        ttl: Span,
         lease: Lease,
         abandoned_at: Option<Timestamp>,
     ) -> Self {
@@ -80,14 +77,42 @@ impl Ownership {
             continued: None,
             lease,
             phase: Phase::Open,
-            steps_called: 0,
         });
-        Self { store, claimed, ttl, abandoned_at, state }
+        Self { store, claimed, abandoned_at, state, steps: OnceLock::new() }
+    }
+
+    /// How long its result is kept.
+    pub(crate) fn ttl(&self) -> Span {
+        self.claimed.claim_ttl().unwrap_or(self.claimed.keep)
+    }
+
+    /// What will read the result: this owner if it replays results itself, or else the first.
+    pub(crate) fn reader(&self) -> Option<ResultForm> {
+        self.own_form().or(self.claimed.result_form())
+    }
+
+    fn own_form(&self) -> Option<ResultForm> {
+        self.claimed.version.token.result_form().filter(|&form| form != ResultForm::Raw)
+    }
+
+    /// Copies a result, unless it is too large or its reader could not replay it.
+    pub(crate) fn result(&self, bytes: &[u8]) -> Result<Blob> {
+        let other_reader = self.reader().filter(|_| self.own_form().is_none());
+        self.store.0.result_for(&self.claimed.id, other_reader, bytes)
     }
 
     fn next_write(&self, state: &mut State, action: Action) -> Write {
         state.version = state.version.next();
-        rules::act(state.continued.as_deref().unwrap_or(&self.claimed), state.version, action)
+        rules::act(self.newest(state), state.version, action)
+    }
+
+    fn newest<'a>(&'a self, state: &'a State) -> &'a Record {
+        state.continued.as_deref().unwrap_or(&self.claimed)
+    }
+
+    /// Whether the key has a recovery point, a step or a stored request.
+    pub(crate) fn is_resumable(&self) -> bool {
+        self.claimed.request().is_some() || self.newest(&self.state.lock()).progress().is_some()
     }
 
     fn swap_of(&self, state: &State, write: Write) -> Swap {
@@ -152,29 +177,18 @@ impl Ownership {
         Ok(self.swap_of(state, write))
     }
 
-    /// Shows `read` the newest recovery point, and the count of steps that were called.
-    pub(crate) fn with_progress<T>(&self, read: impl FnOnce(Progress<'_>, &mut usize) -> T) -> T {
-        let State { continued, steps_called, .. } = &mut *self.state.lock();
-        let stored = continued.as_deref().unwrap_or(&self.claimed).progress();
-        read(stored.map(Progress::decode).unwrap_or_default(), steps_called)
-    }
-
     /// Starts the lease again. `change` gets the newest recovery point, and returns the next if it
     /// changes. It runs under the lock, so that concurrent changes build on each other.
     pub(crate) fn renew(
         self: &Arc<Self>,
-        change: impl FnOnce(Progress<'_>, &mut usize) -> Result<Option<Vec<u8>>> + Send + 'static,
+        change: impl FnOnce(&Self, Option<&[u8]>) -> Result<Option<Blob>> + Send + 'static,
     ) -> Op<()> {
         let this = self.clone();
         Op::new(|caller| async move {
             let store = &this.store.0;
             let swap = {
                 let state = &mut *this.state.lock();
-                let record = state.continued.as_deref().unwrap_or(&this.claimed);
-                let stored = record.progress().map(Progress::decode).unwrap_or_default();
-                let progress = change(stored, &mut state.steps_called)?;
-                let checked = |it: Vec<u8>| store.settings.limits.progress(&it, record.request());
-                let progress = progress.map(checked).transpose()?;
+                let progress = change(&this, this.newest(state).progress())?;
                 state.lease = Lease::starting_now(state.lease.length, store);
                 this.continuing_swap(state, progress)?
             };
@@ -184,6 +198,37 @@ impl Ownership {
                 record.version.token == this.claimed.version.token && record.is_held(seen.now)
             };
             if seen.record.is_some_and(overtaken) { Ok(()) } else { Err(this.lost()) }
+        })
+    }
+
+    pub(crate) fn steps(&self) -> &Steps {
+        self.steps.get_or_init(|| {
+            let history = Progress::decode(self.claimed.progress()).history;
+            Steps::new(history, self.claimed.attempt, self.store.0.timer.clone()).into()
+        })
+    }
+
+    /// Whether a step has begun, in this attempt or an earlier one, whose outcome is unknown.
+    pub(crate) fn has_open_step(&self) -> bool {
+        let has_steps = self.steps.get().is_some() || self.claimed.progress().is_some();
+        // A handler that gives up before it has seen the steps of an attempt in doubt knows no more
+        // about them than the store does.
+        let follows_doubt = self.claimed.unfinished().is_some_and(|work| work.follows_doubt);
+        has_steps && self.steps().read(|it| it.has_open_step() || follows_doubt && it.is_behind())
+    }
+
+    /// The steps share the limit on results with the request and the caller's own recovery point.
+    pub(crate) fn room_for_steps(&self) -> usize {
+        let state = self.state.lock();
+        let beside = [Progress::decode(self.newest(&state).progress()).own, self.claimed.request()];
+        let taken = beside.into_iter().flatten().map(<[u8]>::len).sum();
+        self.store.0.settings.limits.result.saturating_sub(taken)
+    }
+
+    pub(crate) fn store_steps(self: &Arc<Self>) -> Op<()> {
+        self.renew(|this, stored| {
+            let own = Progress::decode(stored).own;
+            Ok(Some((*this.steps().read(|replay| Progress::encode(own, &replay.history))).into()))
         })
     }
 

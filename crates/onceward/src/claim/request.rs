@@ -2,16 +2,16 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::rules::{Request, Verdict};
+use onceward_core::rules::{Request, Takeover, Verdict};
 use onceward_core::{
-    Caller, Extras, Fingerprint, Record, RecordId, Result, ResultForm, Span, Timestamp,
+    Caller, DownstreamScope, Extras, Fingerprint, Record, RecordId, Result, ResultForm, Span,
+    Timestamp,
 };
 
-use super::contest::{Contest, IfAbandoned};
+use super::contest::{Claimant, Contest};
 use super::{Busy, Mismatch, Outcome, Stored};
 use crate::op::block_on;
 use crate::policy::Terms;
-use crate::store::Shared;
 use crate::tables::refuse_reentry;
 use crate::{Store, Tenant};
 
@@ -30,7 +30,7 @@ pub struct ClaimOp {
     pub(super) terms: Terms,
     pub(super) options: Options,
     pub(super) extras: Option<Arc<Extras>>,
-    pub(super) form: Option<ResultForm>,
+    pub(super) form: ResultForm,
 }
 
 /// What a batch's claims have in common.
@@ -48,34 +48,51 @@ pub enum Answer {
     Outcome(Outcome),
     /// The owner vanished. Nothing was written.
     InDoubt(crate::Record),
+    /// See [`RunError::OtherType`](crate::RunError::OtherType).
+    #[allow(missing_docs)]
+    OtherType { first: String, this: String },
+}
+
+/// What a caller takes over that may or may not have asked to resume.
+pub(crate) fn takeover(resumes: bool) -> Takeover {
+    if resumes { Takeover::Always } else { Takeover::Never }
 }
 
 impl Answer {
-    /// For a caller that does not become the owner.
+    /// For a caller that does not become the owner. `plain` is the record, decrypted.
     pub(super) fn of(
         verdict: Verdict,
-        record: Arc<Record>,
+        (stored, plain): (Arc<Record>, Arc<Record>),
         now: Timestamp,
-        store: &Shared,
-    ) -> Result<Self> {
-        Ok(Self::Outcome(match verdict {
-            Verdict::Abandoned => {
-                return store.decrypted(crate::Record::new(record, now)).map(Self::InDoubt);
+        request: &Request,
+    ) -> Self {
+        Self::Outcome(match verdict {
+            Verdict::InDoubt | Verdict::Available => {
+                return Self::InDoubt(crate::Record {
+                    inner: stored,
+                    plain: Some(plain),
+                    read_at: now,
+                });
             }
-            Verdict::Busy => Outcome::InProgress(Busy::new(&record, now)),
+            Verdict::OtherType => {
+                let this = request.extras.as_ref().and_then(|it| it.request_type.clone());
+                let first = plain.request_type().unwrap_or_default().into();
+                return Self::OtherType { first, this: this.unwrap_or_default() };
+            }
+            Verdict::Busy => Outcome::InProgress(Busy::new(&plain, now)),
             Verdict::Mismatch => {
-                Outcome::Mismatch(Mismatch { first_used_at: record.created().into() })
+                Outcome::Mismatch(Mismatch { first_used_at: plain.created().into() })
             }
-            Verdict::Completed => Outcome::Completed(Stored(store.encryption.decrypt(record)?)),
-            Verdict::Failed => Outcome::Failed(Stored(store.encryption.decrypt(record)?)),
-        }))
+            Verdict::Completed => Outcome::Completed(Stored(plain)),
+            Verdict::Failed => Outcome::Failed(Stored(plain)),
+        })
     }
 
-    /// For a claim that takes over.
+    /// For a claim that takes over, and has no type.
     pub(super) fn into_outcome(self) -> Outcome {
         match self {
             Self::Outcome(outcome) => outcome,
-            Self::InDoubt(_) => unreachable!("a claim that takes over leaves nothing in doubt"),
+            other => unreachable!("a plain claim is never answered with {other:?}"),
         }
     }
 }
@@ -84,25 +101,36 @@ impl ClaimOp {
     pub(crate) fn new(tenant: &Tenant, key: &[u8], fingerprint: Fingerprint) -> Self {
         let (store, terms) = (tenant.store.clone(), tenant.store.0.terms(&tenant.name));
         Self {
-            store,
             id: tenant.id(key),
             fingerprint,
             terms,
             options: Options::default(),
-            extras: None,
-            form: Some(ResultForm::Raw),
+            extras: store.0.plain_extras.clone(),
+            form: ResultForm::Raw,
+            store,
         }
     }
 
     /// For `run` and the layer. `label` is used if the store has labels, and the claim has none.
     pub(crate) fn made_by(self, form: ResultForm, label: impl FnOnce() -> String) -> Self {
         let has_own = self.extras.as_ref().is_some_and(|extras| extras.label.is_some());
-        let claim = Self { form: Some(form), ..self };
+        let claim = Self { form, ..self };
         if claim.store.0.has_labels && !has_own { claim.label(label()) } else { claim }
     }
 
+    /// For `run`, whose work is named by an operation or else by its request's type.
+    pub(crate) fn typed(mut self, operation: &str, request_type: Option<String>) -> Self {
+        let name = request_type.as_deref().unwrap_or(operation);
+        if !name.is_empty() {
+            let extras = Arc::make_mut(self.extras.get_or_insert_default());
+            extras.downstream_scope = DownstreamScope::of(&self.store.0.namespace, name);
+            extras.request_type = request_type.map(Extras::cut);
+        }
+        self.made_by(ResultForm::Typed, || operation.into())
+    }
+
     /// Says what the work is, for whoever [looks at](crate::Record::label) the key later. A label
-    /// is cut to 200 bytes, and is never encrypted. It is stored whatever
+    /// is cut to 200 bytes. It is stored whatever
     /// [`Builder::labels`](crate::Builder::labels) says.
     pub fn label(mut self, label: impl Into<String>) -> Self {
         let label = label.into();
@@ -151,16 +179,16 @@ impl ClaimOp {
     }
 
     fn outcome(self, caller: Caller) -> impl Future<Output = Result<Outcome>> {
-        self.start(caller, true, || None, Answer::into_outcome)
+        self.start(caller, Takeover::Always, || None, Answer::into_outcome)
     }
 
     pub(crate) fn answer(
         self,
         caller: Caller,
-        take_over: bool,
+        takeover: Takeover,
         format_1: impl Fn() -> Option<Fingerprint>,
     ) -> impl Future<Output = Result<Answer>> {
-        self.start(caller, take_over, format_1, |answer| answer)
+        self.start(caller, takeover, format_1, |answer| answer)
     }
 
     /// Not an `async fn`, nor a nest of them: each would keep its own copy of the arguments, and
@@ -168,11 +196,11 @@ impl ClaimOp {
     fn start<T>(
         self,
         caller: Caller,
-        take_over: bool,
+        takeover: Takeover,
         format_1: impl Fn() -> Option<Fingerprint>,
         convert: fn(Answer) -> T,
     ) -> impl Future<Output = Result<T>> {
-        let mut contest = self.contest(caller, take_over);
+        let mut contest = self.contest(caller, takeover);
         async move {
             let contest = contest.as_mut().map_err(|error| error.clone())?;
             let answer = contest.decide(None, format_1).await;
@@ -181,23 +209,29 @@ impl ClaimOp {
         }
     }
 
-    pub(super) fn contest(self, caller: Caller, take_over: bool) -> Result<Contest> {
+    pub(super) fn contest(self, caller: Caller, takeover: Takeover) -> Result<Contest> {
         refuse_reentry(caller)?;
         let ttl = self.options.ttl.map_or(Ok(self.terms.ttl), |ttl| Span::checked("TTL", ttl))?;
         let lease = self.options.lease.map(|lease| Span::checked("lease", lease)).transpose()?;
-        let keep_abandoned = self.store.0.settings.abandoned_ttl.max(ttl);
-        let (id, fingerprint, extras) = (self.id?, self.fingerprint, self.extras);
-        let request = Request { id, fingerprint, lease, keep_abandoned, extras };
+        let settings = &self.store.0.settings;
+        let request = Request {
+            id: self.id?,
+            fingerprint: self.fingerprint,
+            lease,
+            ttl,
+            keep_abandoned: settings.abandoned_ttl.max(ttl),
+            downstream: settings.downstream_keys.for_ttl(ttl),
+            takeover,
+            extras: self.extras,
+        };
         Ok(Contest {
             store: self.store,
             request,
-            ttl,
             lease,
-            form: self.form,
+            claimant: Claimant::Reader(self.form),
             quota: self.terms.quota,
             wait: self.options.wait,
             caller,
-            if_abandoned: if take_over { IfAbandoned::TakeOver } else { IfAbandoned::Report },
             bid: None,
             waiter: None,
         })
@@ -225,10 +259,10 @@ pub(crate) async fn reconcile(
         terms,
         options,
         extras: None,
-        form: None,
+        form: ResultForm::Raw,
     };
-    let mut contest = claim.contest(caller, true)?;
-    contest.if_abandoned = IfAbandoned::Reconcile;
+    let mut contest = claim.contest(caller, Takeover::Always)?;
+    contest.claimant = Claimant::Reconciler;
     Ok(match contest.take_over(abandoned).await? {
         Some(Outcome::Recovered(claim)) => Some(claim),
         _ => None,

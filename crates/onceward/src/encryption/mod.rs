@@ -13,8 +13,11 @@ pub use keyring::Keyring;
 #[cfg(not(feature = "encryption"))]
 pub(crate) use keyring::Keyring;
 use onceward_core::{
-    Blob, Error, ErrorKind, KeyId, Record, RecordId, Result, RowValue, State, Write, random_u64,
+    Blob, EncryptionMark, Error, ErrorKind, Extras, KeyId, Record, RecordId, Result, RowValue,
+    State, StoredFingerprint, Write, codec, random_u64,
 };
+
+use crate::Builder;
 
 const NONCE_BYTES: usize = 12;
 const TAG_BYTES: usize = 16;
@@ -31,6 +34,7 @@ enum Purpose {
     Progress = 2,
     Request = 3,
     Row = 4,
+    Details = 5,
 }
 
 /// Where a row is. `id` joins its tenant and its key.
@@ -68,23 +72,30 @@ impl Nonces {
 /// A store's encryption. Without a keyring it changes nothing, and refuses all ciphertext.
 pub(crate) struct Encryption {
     keyring: Option<Keyring>,
+    /// Whether the keys only decrypt.
+    has_stopped: bool,
     nonces: Nonces,
 }
 
 impl Encryption {
-    pub(crate) fn new(keyring: Option<Keyring>) -> Result<Self> {
-        Ok(Self { keyring, nonces: Nonces::new()? })
+    pub(crate) fn new(builder: &Builder) -> Result<Self> {
+        let has_stopped = builder.encryption_mark() == EncryptionMark::Clear;
+        Ok(Self { keyring: builder.keyring.clone(), has_stopped, nonces: Nonces::new()? })
+    }
+
+    fn keys_to_encrypt(&self) -> Option<&Keyring> {
+        self.keyring.as_ref().filter(|_| !self.has_stopped)
     }
 
     pub(crate) fn is_on(&self) -> bool {
-        self.keyring.is_some()
+        self.keys_to_encrypt().is_some()
     }
 
     /// It marks a claim that has nothing to encrypt too, so that nobody without the key can take it
     /// over or resolve it, and store its result in clear text.
     #[inline]
     pub(crate) fn encrypt(&self, write: Write) -> Write {
-        match (&self.keyring, write) {
+        match (self.keys_to_encrypt(), write) {
             (Some(keyring), Write::Put(record)) => Write::Put(self.encrypt_record(keyring, record)),
             (Some(keyring), Write::Restore(record)) => {
                 Write::Restore(self.encrypt_record(keyring, record))
@@ -94,12 +105,13 @@ impl Encryption {
     }
 
     fn encrypt_record(&self, keyring: &Keyring, record: Record) -> Record {
-        if record.encrypted_with().is_some() {
+        if !record.is_clear_text() {
             return record;
         }
-        let Ok(encrypted) = convert(record, Some(keyring.current()), |context, plain| {
-            Ok::<_, Infallible>(keyring.encrypt(context, plain, self.nonces.next()))
-        });
+        let Ok(encrypted) =
+            convert(pack_details(record), Some(keyring.current()), |context, plain| {
+                Ok::<_, Infallible>(keyring.encrypt(context, plain, self.nonces.next()))
+            });
         encrypted
     }
 
@@ -111,12 +123,12 @@ impl Encryption {
         let decrypted = convert((*stored).clone(), None, |context, sealed| {
             keyring.decrypt(key, context, sealed).ok_or_else(|| not_authentic(describe()))
         });
-        decrypted.map(Arc::new)
+        unpack_details(decrypted?).map(Arc::new)
     }
 
     /// The stored form of a row's value.
     pub(crate) fn encrypt_row<'a>(&self, place: &RowPlace<'_>, value: &'a [u8]) -> Cow<'a, [u8]> {
-        let Some(keyring) = &self.keyring else { return RowValue::plain(value).encode() };
+        let Some(keyring) = self.keys_to_encrypt() else { return RowValue::plain(value).encode() };
         let context = context(Purpose::Row, place.table, &place.id);
         let bytes = &keyring.encrypt(&context, value, self.nonces.next());
         RowValue { encrypted_with: Some(keyring.current()), bytes }.encode().into_owned().into()
@@ -149,24 +161,50 @@ fn not_authentic(what: String) -> Error {
     Error::new(ErrorKind::Damaged, message)
 }
 
+/// Moves what describes the request into one value, which is encrypted like the others. A label may
+/// hold a secret path, and a fingerprint would confirm a guess at a card number.
+fn pack_details(mut record: Record) -> Record {
+    let fingerprint = std::mem::replace(&mut record.fingerprint, StoredFingerprint::Encrypted);
+    record.with_extras(|it| {
+        let details =
+            (fingerprint, it.label.take(), it.request_type.take(), it.downstream_scope.take());
+        it.encrypted_details = Some(codec::encode(&details).as_slice().into());
+    })
+}
+
+/// A record of format 2 has its details in clear text.
+fn unpack_details(record: Record) -> Result<Record> {
+    let Some(details) = record.extras.as_ref().and_then(|it| it.encrypted_details.clone()) else {
+        return Ok(record);
+    };
+    let (fingerprint, label, request_type, scope) = codec::decode(&details)?;
+    Ok(Record { fingerprint, ..record }.with_extras(|it| {
+        (it.label, it.request_type, it.downstream_scope) = (label, request_type, scope);
+        it.encrypted_details = None;
+    }))
+}
+
 /// Replaces each of the caller's values in the record. `change` gets its context and its bytes.
 fn convert<E>(
     mut record: Record,
     encrypted_with: Option<KeyId>,
     change: impl Fn(&[u8], &[u8]) -> Result<Blob, E>,
 ) -> Result<Record, E> {
-    let change = |purpose, bytes: &[u8]| change(&context(purpose, "", &record.id), bytes);
-    let request = record.extras.as_ref().and_then(|extras| extras.request.as_deref());
-    let request = request.map(|request| change(Purpose::Request, request)).transpose()?;
-    let (purpose, payload) = match &mut record.state {
+    let mut extras = record.extras.take().map(Arc::unwrap_or_clone).unwrap_or_default();
+    let payload = match &mut record.state {
         State::Completed(result) => (Purpose::Success, Some(result)),
         State::Failed(result) => (Purpose::Refusal, Some(result)),
-        State::Open { work, .. } | State::Abandoned(work) => {
+        State::Open { work, .. } | State::Abandoned(work) | State::TurnedAway(work) => {
             (Purpose::Progress, work.progress.as_mut())
         }
+        State::Forgotten => (Purpose::Progress, None),
     };
-    if let Some(payload) = payload {
-        *payload = change(purpose, payload)?;
+    let request = (Purpose::Request, extras.request.as_mut());
+    let details = (Purpose::Details, extras.encrypted_details.as_mut());
+    for (purpose, value) in [payload, request, details] {
+        if let Some(value) = value {
+            *value = change(&context(purpose, "", &record.id), value)?;
+        }
     }
-    Ok(record.with_extras(|it| (it.request, it.encrypted_with) = (request, encrypted_with)))
+    Ok(record.with_extras(|it| *it = Extras { encrypted_with, ..extras }))
 }

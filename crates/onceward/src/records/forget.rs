@@ -1,10 +1,15 @@
-use onceward_core::{Caller, Error, ErrorKind, Expect, Record, Result, Seen, Swap, Swapped, Write};
+use onceward_core::{
+    Caller, Error, ErrorKind, Expect, Record, Result, Seen, State, Swap, Swapped, Version, rules,
+};
 
 use crate::store::Shared;
 use crate::{Op, Tenant};
 
 impl Tenant {
     /// Removes a finished key, so that **its work can be done again**. Returns whether it was there.
+    ///
+    /// The next attempt gets new downstream keys, so that a gateway acts again too. For that the
+    /// store keeps a mark for one more TTL, which counts as a key.
     ///
     /// ```
     /// use onceward::{Fingerprint, Outcome, Store};
@@ -34,16 +39,22 @@ impl Tenant {
 }
 
 impl Shared {
-    /// Removes a finished record, if it is still as it was read.
+    /// Forgets a finished record, if it is still as it was read.
     pub(crate) async fn forget(&self, record: &Record, caller: Caller) -> Result<bool> {
         let conflict = |why| Err(Error::new(ErrorKind::Conflict, format!("{:?} {why}", record.id)));
+        if record.state == State::Forgotten {
+            return Ok(false);
+        }
         if record.result().is_none() {
             return conflict("is not finished, so it may yet take effect: resolve it instead");
         }
-        let removal = Swap::new(Expect::Version(record.version), Write::Remove(record.id.clone()));
-        match self.swap(removal, caller).await? {
+        let mark = rules::forget(record, Version::first(self.mint_token()));
+        match self.swap(Swap::new(Expect::Version(record.version), mark), caller).await? {
             Swapped::Applied(_) => Ok(true),
             Swapped::Refused(Seen { record: None, .. }) => Ok(false),
+            Swapped::Refused(Seen { record: Some(now), .. }) if now.state == State::Forgotten => {
+                Ok(false)
+            }
             Swapped::Refused(_) => conflict("has changed since it was read"),
         }
     }

@@ -1,7 +1,8 @@
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use onceward_core::{
-    Blob, Caller, Error, Expect, Result, State, StoredFingerprint, Swap, Swapped, TenantName,
+    Blob, Caller, Error, Expect, Result, Span, State, StoredFingerprint, Swap, Swapped, TenantName,
     Timestamp, Token, Version, Write, rules,
 };
 
@@ -11,6 +12,8 @@ use crate::{Op, Store, encryption};
 
 /// How many inserts are in flight at once.
 const WINDOW: usize = 1024;
+/// Redis knows the time of an open claim only to a millisecond or two.
+const CREATION_TIME_ERROR: Span = Span::from_micros(5_000);
 
 /// What [`Store::import`] did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,6 +21,8 @@ const WINDOW: usize = 1024;
 pub struct Imported {
     /// Records stored.
     pub inserted: u64,
+    /// Of those, the records that replaced an earlier copy of their own unfinished work.
+    pub replaced: u64,
     /// Records left out because the store has their key already.
     pub present: u64,
     /// Records whose time was over.
@@ -72,8 +77,9 @@ impl Record {
 }
 
 impl Store {
-    /// Inserts each record whose key is absent, with its state and its expiry. It overwrites
-    /// nothing, so it can be run again. A claim that was open arrives as abandoned.
+    /// Inserts each record whose key is absent, with its state and its expiry. A claim that was open
+    /// arrives as abandoned. It can be run again: a later state of that claim then replaces the
+    /// abandoned copy, unless this store has made an attempt of its own. Nothing else is overwritten.
     ///
     /// A store that encrypts stores every record that it or its source can read under its current key. Any other
     /// encrypted record is stored as it is.
@@ -94,7 +100,8 @@ impl Store {
     /// ```
     ///
     /// # Errors
-    /// If any record is over this store's size limits, none is inserted. Tenants' quotas do not
+    /// If any record is over this store's size limits, or is clear text for a store that encrypts and
+    /// was not given its keys, none is inserted. Tenants' quotas do not
     /// apply; the store's does.
     pub fn import(&self, records: impl IntoIterator<Item = Record>) -> Op<Imported> {
         let store = self.clone();
@@ -103,16 +110,12 @@ impl Store {
         Op::new(|_| async move {
             let mut imported = Imported::default();
             for window in records?.chunks(WINDOW) {
-                let insert = |record: &onceward_core::Record| {
-                    store.0.swap(
-                        Swap::new(
-                            Expect::Vacant,
-                            store.0.encryption.encrypt(Write::Restore(record.clone())),
-                        ),
-                        Caller::Async,
-                    )
+                let put = |record: &onceward_core::Record, expect| {
+                    let write = store.0.encryption.encrypt(Write::Restore(record.clone()));
+                    store.0.swap(Swap::new(expect, write), Caller::Async)
                 };
-                let inserts: Vec<_> = window.iter().map(insert).collect();
+                let inserts: Vec<_> = window.iter().map(|it| put(it, Expect::Vacant)).collect();
+                let mut replacements = Vec::new();
                 for (record, insert) in window.iter().zip(inserts) {
                     imported.not_decrypted += u64::from(record.encrypted_with().is_some());
                     match insert.await? {
@@ -120,8 +123,21 @@ impl Store {
                             imported.expired += 1
                         }
                         Swapped::Applied(_) => imported.inserted += 1,
-                        Swapped::Refused(_) => imported.present += 1,
+                        Swapped::Refused(seen) => {
+                            match seen.record.filter(|it| store.0.is_earlier_copy(it, record)) {
+                                Some(copy) => {
+                                    replacements.push(put(record, Expect::Version(copy.version)))
+                                }
+                                None => imported.present += 1,
+                            }
+                        }
                     }
+                }
+                for replacement in replacements {
+                    let replaced = u64::from(matches!(replacement.await?, Swapped::Applied(_)));
+                    imported.inserted += replaced;
+                    imported.replaced += replaced;
+                    imported.present += 1 - replaced;
                 }
             }
             Ok(imported)
@@ -130,6 +146,22 @@ impl Store {
 }
 
 impl Shared {
+    /// Whether `found` is an imported copy of the work that `record` shows at a later time.
+    fn is_earlier_copy(
+        &self,
+        found: &Arc<onceward_core::Record>,
+        record: &onceward_core::Record,
+    ) -> bool {
+        let found = self.encryption.decrypt(found.clone()).unwrap_or(found.clone());
+        // An owner that has ended its claim here has written more than once.
+        let is_copy = found.unfinished().is_some() && !found.is_open() && found.version.step == 0;
+        let (one, other) = (found.created(), record.created());
+        let is_same_work = found.fingerprint == record.fingerprint
+            && one.since(other).max(other.since(one)) <= CREATION_TIME_ERROR;
+        let is_later = record.result().is_some() || record.written_at > found.written_at;
+        is_copy && is_same_work && is_later && found.attempt <= record.attempt
+    }
+
     fn restorable(
         &self,
         Record { inner, plain, read_at }: Record,
@@ -137,8 +169,7 @@ impl Shared {
         // What its source has decrypted must not reach a store that would keep it in clear text.
         let inner = plain.filter(|_| self.encryption.is_on()).unwrap_or(inner);
         let inner = self.encryption.decrypt(inner.clone()).unwrap_or(inner);
-        let record =
-            rules::lapse(&inner, read_at).unwrap_or_else(|| std::sync::Arc::unwrap_or_clone(inner));
+        let record = rules::lapse(&inner, read_at).unwrap_or_else(|| Arc::unwrap_or_clone(inner));
         let mut limits = self.settings.limits;
         limits.result += record.encrypted_with().map_or(0, |_| encryption::OVERHEAD_BYTES);
         let checked = || {
@@ -151,15 +182,16 @@ impl Shared {
             limits.check_payload("stored request", record.request().unwrap_or_default())?;
             let expires_in =
                 SystemTime::from(record.expires_at()).duration_since(SystemTime::now());
-            expires_in.map_or(Ok(()), |left| {
-                onceward_core::Span::checked("time until expiry", left).map(drop)
-            })
+            match expires_in {
+                Ok(left) if !record.is_kept_until_settled() => {
+                    Span::checked("time until expiry", left).map(drop)
+                }
+                _ => Ok(()),
+            }
         };
         checked().map_err(|error| Error::new(error.kind(), format!("{:?}: {error}", record.id)))?;
-        // An export does not say by which rules the fingerprint was made.
-        Ok(onceward_core::Record {
-            version: Version::first(self.mint_token().as_format_1()),
-            ..record
-        })
+        self.check_clear_text(record.is_clear_text())?;
+        let token = self.mint_token_after(&record).with_result_form(record.result_form());
+        Ok(onceward_core::Record { version: Version::first(token), ..record })
     }
 }

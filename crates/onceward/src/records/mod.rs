@@ -10,5 +10,5 @@ mod resolve;
 pub use import::Imported;
 pub use listing::{Cursor, Page};
 pub use purge::Purged;
-pub use record::{Record, Status, StepRecord};
+pub use record::{Record, Status, StepRecord, StepStatus};
 pub use resolve::Resolution;

@@ -4,12 +4,12 @@ use std::time::SystemTime;
 
 use onceward_core::{Fingerprint, State, Timestamp};
 
-use crate::progress::Progress;
+use crate::progress::{Ending, Progress, Step};
 
 /// A key's record as it was when read. `Debug` shows neither its result nor its progress.
 ///
 /// [`Store::export`](crate::Store::export) also lists records that it cannot decrypt. Those show
-/// no result, progress, request or steps: see [`is_readable`](Self::is_readable).
+/// no result, progress, request, steps, label or fingerprint: see [`is_readable`](Self::is_readable).
 #[derive(Clone)]
 pub struct Record {
     /// As it is stored.
@@ -31,6 +31,25 @@ pub enum Status {
     Completed,
     /// The work was refused for good.
     Failed,
+    /// The HTTP layer saw the request turned away, most likely before any work. A retry is treated
+    /// as for an abandoned key, but the key is not listed as unfinished, and expires with its TTL.
+    TurnedAway,
+    /// The key was [forgotten](crate::Tenant::forget), and is new. Only an export shows this.
+    Forgotten,
+}
+
+/// What is known of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StepStatus {
+    /// It returned a value.
+    Done,
+    /// It was refused for good.
+    Refused,
+    /// It had no effect.
+    NothingHappened,
+    /// It is running, was cut off or failed, and may have taken effect.
+    Unknown,
 }
 
 /// A step of unfinished work. `Debug` does not show its value.
@@ -41,18 +60,15 @@ pub struct StepRecord {
     pub name: String,
     /// The key that the step was given, with which to ask a gateway what happened.
     pub downstream_key: String,
-    /// Its value as JSON, or `None` if it was cut off and may have taken effect.
+    /// What is known of it.
+    pub status: StepStatus,
+    /// Its value as JSON, if it is done and the value could be stored.
     pub json: Option<String>,
 }
 
 impl fmt::Debug for StepRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "StepRecord({:?}, {})",
-            self.name,
-            if self.json.is_some() { "done" } else { "cut off" }
-        )
+        write!(f, "StepRecord({:?}, {:?})", self.name, self.status)
     }
 }
 
@@ -68,10 +84,15 @@ impl Record {
         self.plain.is_some()
     }
 
+    /// What is not encrypted can be read either way.
+    fn clearest(&self) -> &onceward_core::Record {
+        self.plain.as_ref().unwrap_or(&self.inner)
+    }
+
     /// What the work is: the claim's own [label](crate::ClaimOp::label), or the one that the HTTP
     /// layer or `run` [gave it](crate::Builder::labels).
     pub fn label(&self) -> Option<&str> {
-        self.inner.label()
+        self.clearest().label()
     }
 
     /// The tenant's name.
@@ -91,12 +112,14 @@ impl Record {
             State::Open { .. } | State::Abandoned(_) => Status::Abandoned,
             State::Completed(_) => Status::Completed,
             State::Failed(_) => Status::Failed,
+            State::TurnedAway(_) => Status::TurnedAway,
+            State::Forgotten => Status::Forgotten,
         }
     }
 
     /// The request's fingerprint. An imported record may have none, and then matches any request.
     pub fn fingerprint(&self) -> Option<Fingerprint> {
-        self.inner.fingerprint.known()
+        self.clearest().fingerprint.known()
     }
 
     /// How many owners the key has had.
@@ -106,7 +129,7 @@ impl Record {
 
     /// The last recovery point of unfinished work.
     pub fn progress(&self) -> Option<&[u8]> {
-        crate::progress::own_part(self.plain.as_ref()?.progress()?)
+        Progress::decode(self.plain.as_ref()?.progress()).own
     }
 
     /// The request that was [stored](crate::ClaimOp::store_request) with unfinished work.
@@ -117,13 +140,17 @@ impl Record {
     /// The [steps](crate::Attempt::step) that unfinished work has begun, in their order.
     pub fn steps(&self) -> Vec<StepRecord> {
         let progress = self.plain.as_ref().and_then(|plain| plain.progress());
-        let steps = progress.map(Progress::decode).unwrap_or_default().steps;
-        let describe = |step: crate::progress::Step<'_>| StepRecord {
-            name: step.name.into(),
-            downstream_key: self.inner.step_key(step.name).unwrap_or_default(),
-            json: step.json.map(String::from),
+        let describe = |step: &Step| {
+            let (status, json) = match &step.ending {
+                Some(Ending::Value(json)) => (StepStatus::Done, json.clone()),
+                Some(Ending::Refused(_)) => (StepStatus::Refused, None),
+                _ if step.is_open() => (StepStatus::Unknown, None),
+                _ => (StepStatus::NothingHappened, None),
+            };
+            let downstream_key = self.clearest().step_key(&step.name).unwrap_or_default();
+            StepRecord { name: step.name.clone(), downstream_key, status, json }
         };
-        steps.into_iter().map(describe).collect()
+        Progress::decode(progress).history.last_tries().into_iter().map(describe).collect()
     }
 
     /// The result of completed or failed work.
@@ -134,7 +161,7 @@ impl Record {
     /// For unfinished work, its [downstream key](crate::Attempt::downstream_key), with which to
     /// ask a gateway what happened.
     pub fn downstream_key(&self) -> Option<String> {
-        self.inner.downstream_key()
+        self.clearest().downstream_key()
     }
 
     /// When the key was first claimed.
@@ -148,9 +175,11 @@ impl Record {
         claimed.unwrap_or(self.inner.held_until()).into()
     }
 
-    /// When the key becomes new again. A key in progress does not expire.
+    /// When the key becomes new again. A key in progress does not expire, and neither does one in
+    /// doubt unless [`abandoned_ttl`](crate::Builder::abandoned_ttl) is set.
     pub fn expires_at(&self) -> Option<SystemTime> {
-        (self.status() != Status::InProgress).then(|| self.inner.expires_at().into())
+        let expires = self.status() != Status::InProgress && !self.inner.is_kept_until_settled();
+        expires.then(|| self.inner.expires_at().into())
     }
 }
 

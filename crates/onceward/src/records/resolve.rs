@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use onceward_core::rules::{self, Action};
-use onceward_core::{Error, ErrorKind, Expect, Swap, Swapped, Version, Write};
+use onceward_core::{Error, ErrorKind, Expect, Span, Swap, Swapped, Version};
 
 use super::Record;
 use crate::{Op, Store};
@@ -15,7 +15,8 @@ pub enum Resolution {
     Complete(Vec<u8>),
     /// It was refused for good. Retries replay this result.
     Fail(Vec<u8>),
-    /// It never happened. The key is new again.
+    /// It never happened. The key is new again. Derived downstream keys stay the same, so a gateway
+    /// still deduplicates if it did happen.
     Forget,
 }
 
@@ -50,11 +51,23 @@ impl Store {
     ///
     /// # Errors
     /// [`Conflict`](ErrorKind::Conflict) if the record has changed, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is finished: a result is never replaced.
-    /// An encrypted record can be given a result only by a store that has its key.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is finished, since a result is never replaced,
+    /// or if its reader could not replay the result. `run` reads JSON, and the HTTP layer what
+    /// `encode_response` makes. An encrypted record can be given a result only by a store that has
+    /// its key.
     pub fn resolve(&self, record: &Record, resolution: Resolution) -> Op<()> {
+        self.resolve_for_at_least(record, resolution, Span::default())
+    }
+
+    /// The result is kept for its claim's TTL, or for `ttl` if that is longer.
+    pub(crate) fn resolve_for_at_least(
+        &self,
+        record: &Record,
+        resolution: Resolution,
+        ttl: Span,
+    ) -> Op<()> {
         let (store, record) = (self.clone(), record.inner.clone());
-        Op::new(|caller| async move {
+        Op::new(move |caller| async move {
             let store = &store.0;
             if record.unfinished().is_none() {
                 return Err(Error::new(
@@ -62,8 +75,9 @@ impl Store {
                     format!("{:?} is finished already", record.id),
                 ));
             }
-            let (ttl, token) = (store.ttl_after(&record)?, store.mint_token_after(&record));
-            let result = |bytes: &[u8]| store.settings.limits.payload("result", bytes);
+            let (ttl, token) =
+                (store.ttl_after(&record)?.max(ttl), store.mint_token_after(&record));
+            let result = |bytes: &[u8]| store.result_for(&record.id, record.result_form(), bytes);
             let act = |action| {
                 let plain = store.encryption.decrypt(record.clone())?;
                 Ok::<_, Error>(store.encryption.encrypt(rules::act(
@@ -75,7 +89,7 @@ impl Store {
             let write = match resolution {
                 Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl))?,
                 Resolution::Fail(bytes) => act(Action::Fail(result(&bytes)?, ttl))?,
-                Resolution::Forget => Write::Remove(record.id.clone()),
+                Resolution::Forget => rules::never_happened(&record, Version::first(token)),
             };
             // Each renewal encrypts the same recovery point anew.
             let work_of = |stored: &Arc<onceward_core::Record>| {

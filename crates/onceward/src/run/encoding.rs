@@ -6,8 +6,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::exact;
+use crate::ClaimOp;
 
-/// Stored in place of a value that would not replay equal. It is not JSON, so no type decodes it.
+/// Stored in place of a value that is too large, or would not replay equal. It is not JSON, so no type decodes it.
 pub(super) const NOT_REPLAYABLE: &[u8] = b"onceward: the value could not be stored as JSON";
 
 /// A request in the forms that are fingerprinted. Both are frozen: stored keys depend on them.
@@ -16,6 +17,8 @@ pub(super) struct EncodedRequest {
     canonical_json: Vec<u8>,
     /// Only for a request whose JSON is ambiguous, so that all others keep their fingerprints.
     exact: Option<Vec<u8>>,
+    /// It is stored beside the fingerprint, and is no part of it.
+    type_name: Option<String>,
 }
 
 impl EncodedRequest {
@@ -26,21 +29,20 @@ impl EncodedRequest {
         };
         let json = to_json("request", request)?;
         let canonical_json = json::canonical(&json, NullMembers::Omit);
-        Ok(Self {
-            json,
-            canonical_json: canonical_json.ok_or_else(too_deep)?,
-            exact: exact::of_ambiguous_request(request)
-                .map_err(|error| not_json("request", error))?,
-        })
+        let canonical_json = canonical_json.ok_or_else(too_deep)?;
+        let (exact, type_name) =
+            exact::of_request(request).map_err(|error| not_json("request", error))?;
+        Ok(Self { json, canonical_json, exact, type_name })
     }
 
-    /// The request's fingerprint, and the one that format 1 gave it.
-    pub(super) fn fingerprints(self, operation: &str) -> (Fingerprint, Fingerprint) {
+    /// Makes the claim this request's, and also returns the fingerprint that format 1 gave it.
+    pub(super) fn identify(self, mut claim: ClaimOp, operation: &str) -> (ClaimOp, Fingerprint) {
         let of = |encoding, bytes| {
             Fingerprint::builder().part(encoding).part(operation).part(bytes).finish()
         };
         let format_1 = of("onceward.run.1", self.canonical_json);
-        (self.exact.map_or(format_1, |exact| of("onceward.run.2", exact)), format_1)
+        claim.fingerprint = self.exact.map_or(format_1, |exact| of("onceward.run.2", exact));
+        (claim.typed(operation, self.type_name.filter(|_| operation.is_empty())), format_1)
     }
 }
 
@@ -73,7 +75,7 @@ pub(super) fn from_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
     serde_json::from_slice(json).map_err(|error| {
         let (wanted, column) = (std::any::type_name::<T>(), error.column());
         let message = match json {
-            NOT_REPLAYABLE => "the work was done, but its value could not be stored as JSON".into(),
+            NOT_REPLAYABLE => "the work was done, but its value could not be stored".into(),
             _ => format!("the stored result does not decode as {wanted}, at column {column}"),
         };
         Error::new(ErrorKind::Encoding, message)

@@ -5,6 +5,7 @@
 //! into fingerprints, so that form is frozen; docs/format.md spells it out.
 
 use std::any::type_name;
+use std::collections::BTreeSet;
 
 use onceward_core::json::{self, NullMembers};
 use serde::Serialize;
@@ -17,10 +18,14 @@ const UNORDERED: [&str; 3] = ["HashSet", "BinaryHeap", "IndexSet"];
 /// The struct that `serde_json::value::RawValue` serializes as.
 const RAW_JSON: &str = "$serde_json::private::RawValue";
 
-/// The encoding of a request, unless its JSON already says all there is to say.
-pub(super) fn of_ambiguous_request(request: &(impl Serialize + ?Sized)) -> Result<Option<Vec<u8>>> {
+/// The encoding of a request, unless its JSON already says all there is to say, and the name of its
+/// type. A tuple, a list or a map has the names of the outermost types in it, if there are any.
+pub(super) fn of_request(
+    request: &(impl Serialize + ?Sized),
+) -> Result<(Option<Vec<u8>>, Option<String>)> {
     let encoder = Encoder::run(request, Purpose::Request)?;
-    Ok(encoder.json_is_ambiguous.then_some(encoder.bytes))
+    let name = Vec::from_iter(encoder.outermost_names).join(", ");
+    Ok((encoder.json_is_ambiguous.then_some(encoder.bytes), Some(name).filter(|it| !it.is_empty())))
 }
 
 /// Whether a result and its decoded copy look the same to serde.
@@ -52,11 +57,16 @@ struct Encoder {
     purpose: Purpose,
     /// Whether another value could have the same JSON, or this one another JSON.
     json_is_ambiguous: bool,
+    outermost_names: BTreeSet<&'static str>,
+    /// How many named types enclose the value that is being written.
+    named_depth: usize,
 }
 
 impl Encoder {
     fn run(value: &(impl Serialize + ?Sized), purpose: Purpose) -> Result<Self> {
-        let mut encoder = Self { bytes: Vec::new(), purpose, json_is_ambiguous: false };
+        let (bytes, outermost_names) = (Vec::new(), BTreeSet::new());
+        let mut encoder =
+            Self { bytes, purpose, json_is_ambiguous: false, outermost_names, named_depth: 0 };
         value.serialize(&mut encoder)?;
         Ok(encoder)
     }
@@ -74,6 +84,29 @@ impl Encoder {
             self.bytes.extend(name.bytes().chain([b':']));
         }
         self
+    }
+
+    /// The same for a type of the caller's own. serde_json's private ones start with `$`.
+    fn named(&mut self, name: &'static str) -> &mut Self {
+        if self.named_depth == 0 && self.purpose == Purpose::Request && !name.starts_with('$') {
+            self.outermost_names.insert(name);
+        }
+        self.typed(name)
+    }
+
+    /// Writes the one value inside a named type.
+    fn inside<T>(&mut self, write: impl FnOnce(&mut Self) -> T) -> T {
+        self.named_depth += 1;
+        let written = write(self);
+        self.named_depth -= 1;
+        written
+    }
+
+    /// Opens the contents of a named type.
+    fn open_inside(&mut self, kind: Kind) -> Result<Compound<'_>> {
+        let compound = self.open(kind)?;
+        compound.encoder.named_depth += 1;
+        Ok(compound)
     }
 
     fn null(&mut self, tag: u8) -> Result<InJson> {
@@ -97,8 +130,8 @@ impl Encoder {
         Ok(in_json)
     }
 
-    fn variant(&mut self, name: &str, variant: &str) -> Result<&mut Self> {
-        self.typed(name).write(b'v', variant.as_bytes())?;
+    fn variant(&mut self, name: &'static str, variant: &str) -> Result<&mut Self> {
+        self.named(name).write(b'v', variant.as_bytes())?;
         Ok(self)
     }
 
@@ -106,6 +139,7 @@ impl Encoder {
         self.bytes.push(if matches!(kind, Kind::List | Kind::Set) { b'[' } else { b'{' });
         Ok(Compound {
             item_start: self.bytes.len(),
+            outer_named_depth: self.named_depth,
             encoder: self,
             kind,
             sorted_starts: Vec::new(),
@@ -126,6 +160,7 @@ struct Compound<'a> {
     encoder: &'a mut Encoder,
     kind: Kind,
     item_start: usize,
+    outer_named_depth: usize,
     /// Where each item starts, if the items are to be sorted.
     sorted_starts: Vec<usize>,
 }
@@ -172,7 +207,9 @@ impl Compound<'_> {
     }
 
     fn close(self) -> Result<InJson> {
-        let Self { encoder, kind, sorted_starts: starts, item_start: end } = self;
+        let Self { encoder, kind, sorted_starts: starts, item_start: end, outer_named_depth } =
+            self;
+        encoder.named_depth = outer_named_depth;
         if let [first, _, ..] = starts[..] {
             let ends = starts[1..].iter().chain([&end]);
             let mut items: Vec<_> =
@@ -257,30 +294,30 @@ impl<'a> Serializer for &'a mut Encoder {
         self.null(b'u')
     }
 
-    fn serialize_unit_struct(self, name: &str) -> Result<InJson> {
-        self.typed(name).serialize_unit()
+    fn serialize_unit_struct(self, name: &'static str) -> Result<InJson> {
+        self.named(name).serialize_unit()
     }
 
-    fn serialize_unit_variant(self, name: &str, _: u32, variant: &str) -> Result<InJson> {
+    fn serialize_unit_variant(self, name: &'static str, _: u32, variant: &str) -> Result<InJson> {
         self.variant(name, variant)?.serialize_unit().and(Ok(InJson::Other))
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(
         self,
-        name: &str,
+        name: &'static str,
         value: &T,
     ) -> Result<InJson> {
-        value.serialize(self.typed(name))
+        self.named(name).inside(|this| value.serialize(this))
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
         self,
-        name: &str,
+        name: &'static str,
         _: u32,
         variant: &str,
         value: &T,
     ) -> Result<InJson> {
-        self.variant(name, variant)?.wrapped(value).and(Ok(InJson::Other))
+        self.variant(name, variant)?.inside(|this| this.wrapped(value)).and(Ok(InJson::Other))
     }
 
     fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Result<InJson> {
@@ -298,18 +335,18 @@ impl<'a> Serializer for &'a mut Encoder {
         self.open(Kind::List)
     }
 
-    fn serialize_tuple_struct(self, name: &str, _: usize) -> Result<Compound<'a>> {
-        self.typed(name).open(Kind::List)
+    fn serialize_tuple_struct(self, name: &'static str, _: usize) -> Result<Compound<'a>> {
+        self.named(name).open_inside(Kind::List)
     }
 
     fn serialize_tuple_variant(
         self,
-        name: &str,
+        name: &'static str,
         _: u32,
         variant: &str,
         _: usize,
     ) -> Result<Compound<'a>> {
-        self.variant(name, variant)?.open(Kind::List)
+        self.variant(name, variant)?.open_inside(Kind::List)
     }
 
     fn collect_map<K: Serialize, V: Serialize, I>(self, entries: I) -> Result<InJson>
@@ -328,18 +365,18 @@ impl<'a> Serializer for &'a mut Encoder {
         self.open(if length.is_some() { Kind::Map } else { Kind::Struct })
     }
 
-    fn serialize_struct(self, name: &str, _: usize) -> Result<Compound<'a>> {
-        self.typed(name).open(if name == RAW_JSON { Kind::RawJson } else { Kind::Struct })
+    fn serialize_struct(self, name: &'static str, _: usize) -> Result<Compound<'a>> {
+        self.named(name).open_inside(if name == RAW_JSON { Kind::RawJson } else { Kind::Struct })
     }
 
     fn serialize_struct_variant(
         self,
-        name: &str,
+        name: &'static str,
         _: u32,
         variant: &str,
         _: usize,
     ) -> Result<Compound<'a>> {
-        self.variant(name, variant)?.open(Kind::Struct)
+        self.variant(name, variant)?.open_inside(Kind::Struct)
     }
 }
 

@@ -5,15 +5,15 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::time::Duration;
 
-use onceward_core::{Caller, Fingerprint, Result, ResultForm};
+use onceward_core::{Caller, Fingerprint, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::encoding::EncodedRequest;
 use super::settlement::{Reported, Settlement, claim_or_answer};
 use super::{Failure, Ran, RunError};
-use crate::claim::Options;
 use crate::claim::batch::{self, Batch, Repeat};
+use crate::claim::{Options, takeover};
 use crate::op::block_on;
 use crate::tables::refuse_reentry;
 use crate::{Attempt, ClaimOp, Tenant};
@@ -134,14 +134,13 @@ where
             if self.stores_requests {
                 claim = claim.store_request(&request.json);
             }
-            let earlier;
-            (claim.fingerprint, earlier) = request.fingerprints(&self.operation);
+            let (claim, earlier) = request.identify(claim, &self.operation);
             *format_1 = Some(earlier);
-            Ok(claim.made_by(ResultForm::Typed, || self.operation.clone()))
+            Ok(claim)
         };
         let claims: Vec<_> =
             claims.into_iter().zip(&messages).zip(&mut format_1).map(prepare).collect();
-        let batch = Batch { options: self.options, take_over: self.resume, caller };
+        let batch = Batch { options: self.options, takeover: takeover(self.resume), caller };
         let (answers, repeats) =
             batch.claim(store, claims.into_iter(), |index| format_1[index]).await;
 
@@ -166,10 +165,10 @@ where
 
         let (mut endings, mut settlements) = (Vec::new(), Vec::new());
         for ((index, claim), handled) in owned.into_iter().zip(handled) {
-            let settlement = Settlement::of(handled);
+            let settlement = Settlement::of(handled, &claim);
             match settlement.action(&claim) {
                 Some(action) => {
-                    endings.push((claim, action));
+                    endings.push((claim, Ok(action)));
                     settlements.push((index, settlement));
                 }
                 None => reports[index] = Some(settlement.into_answer(Ok(()))),

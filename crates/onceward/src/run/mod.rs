@@ -13,16 +13,17 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::time::Duration;
 
-use encoding::{EncodedRequest, from_json, to_json};
-pub use failure::Failure;
+use encoding::EncodedRequest;
+pub use failure::{Failure, FailureKind};
 pub use many::RunManyOp;
 use onceward_core::rules::Action;
-use onceward_core::{Caller, Fingerprint, Result, ResultForm};
+use onceward_core::{Caller, Error, ErrorKind, Fingerprint, Result, ResultForm};
 pub use outcome::{Ran, Refusal, RunError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use settlement::{Settlement, claim_or_answer};
 
+use crate::claim::takeover;
 use crate::op::block_on;
 use crate::{Attempt, Claim, ClaimOp, Tenant};
 
@@ -47,10 +48,12 @@ impl Tenant {
     ///
     /// Equal requests have the same fingerprint, whatever the order of their maps and sets. A field
     /// that is `None` is left out, so a new `Option` field does not break retries across a deploy.
-    /// Names of types do not count: see [`operation`](RunOp::operation).
+    /// Unless you name the [`operation`](RunOp::operation), the name that serde gives the request's
+    /// type counts too: a `Refund` under the key of a `Charge` gets [`RunError::OtherType`].
     ///
-    /// A value that JSON would not give back equal, such as NaN or `Some(None)`, reaches the first
-    /// caller in [`RunError::NotStored`]. Retries then get an error, and never run the handler.
+    /// A value that is over the limit, or that JSON would not give back equal, such as NaN or
+    /// `Some(None)`, reaches the first caller in [`RunError::NotStored`]. Retries then get an error,
+    /// and never run the handler.
     ///
     /// # Cancelling
     /// Dropping the future before the handler starts leaves the key as it was. Dropping it later
@@ -104,13 +107,13 @@ where
     T: Serialize + DeserializeOwned,
 {
     /// Names the operation in the fingerprint, so that a refund is a mismatch, and not a replay,
-    /// of a charge with the same key and request. It is also the record's
-    /// [label](crate::Builder::labels).
+    /// of a charge with the same key and request. The name of the request's type then does not
+    /// count, and may change. It is also the record's [label](crate::Builder::labels).
     pub fn operation(self, name: impl Into<String>) -> Self {
         Self { operation: name.into(), ..self }
     }
 
-    /// Uses this fingerprint in place of the request's and the operation's.
+    /// Uses this fingerprint in place of the request's, its type's name and the operation's.
     pub fn fingerprint(self, fingerprint: Fingerprint) -> Self {
         Self { fingerprint: Some(fingerprint), ..self }
     }
@@ -156,15 +159,14 @@ where
     }
 
     async fn start(mut self, caller: Caller) -> Result<Ran<T>, RunError<T>> {
-        let format_1;
-        (self.claim.fingerprint, format_1) = match self.fingerprint {
+        let (claim, format_1) = match self.fingerprint {
             Some(fingerprint) if self.request.is_ok() || !self.stores_request => {
-                (fingerprint, fingerprint)
+                self.claim.fingerprint = fingerprint;
+                (self.claim.typed(&self.operation, None), fingerprint)
             }
-            _ => self.request?.fingerprints(&self.operation),
+            _ => self.request?.identify(self.claim, &self.operation),
         };
-        let claim = self.claim.made_by(ResultForm::Typed, || self.operation);
-        let answer = claim.answer(caller, self.resume, || Some(format_1)).await?;
+        let answer = claim.answer(caller, takeover(self.resume), || Some(format_1)).await?;
         match claim_or_answer(answer) {
             Ok(claim) => claim.run_as(self.handler, caller).await,
             Err(answer) => answer,
@@ -175,6 +177,10 @@ where
 impl Claim {
     /// Runs a handler of [`Tenant::run`] under this claim, and stores what it returns as `run` does.
     /// With it, a [`Reconciler`](crate::Reconciler) can finish the work of `run` with the same handler.
+    ///
+    /// # Errors
+    /// Those of `run`. For a key of the HTTP layer, which could not replay JSON, it is
+    /// [`InvalidInput`](ErrorKind::InvalidInput): the handler is not called, and the key stays in doubt.
     pub async fn run<T, Fut>(
         self,
         handler: impl FnOnce(Attempt) -> Fut,
@@ -195,11 +201,18 @@ impl Claim {
         Fut: Future<Output = Result<T, Failure>>,
         T: Serialize + DeserializeOwned,
     {
-        let settlement = Settlement::of(handler(self.attempt.clone()).await);
+        if self.ownership().reader() == Some(ResultForm::Http) {
+            let message = format!(
+                "{:?} is read by the HTTP layer: finish it with `complete` and `encode_response`",
+                self.ownership().claimed.id
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message).into());
+        }
+        let settlement = Settlement::of(handler(self.attempt.clone()).await, &self);
         let ended = match settlement.action(&self) {
             Some(action) => {
-                let has_result = !matches!(action, Ok(Action::Release));
-                self.end(action, has_result).start(caller).await
+                let has_result = !matches!(action, Action::Release);
+                self.end(Ok(action), has_result).start(caller).await
             }
             None => Ok(()),
         };

@@ -3,7 +3,7 @@ use std::fmt;
 use onceward_core::{Blob, Error, Result};
 use serde::de::DeserializeOwned;
 
-use super::from_json;
+use super::encoding::from_json;
 use crate::{Busy, Mismatch, Record};
 
 /// The value of a [`Tenant::run`](crate::Tenant::run). `Debug` does not show it.
@@ -57,6 +57,15 @@ pub enum RunError<T> {
     InProgress(Busy),
     /// The key was first used for another request or operation.
     Mismatch(Mismatch),
+    /// The key was first used for a request with the same fields, whose type has another name. It
+    /// is another operation, or the type was renamed. The handler was not called.
+    #[non_exhaustive]
+    OtherType {
+        /// The name that serde gave the first request's type.
+        first: String,
+        /// The name that it gives this one's.
+        this: String,
+    },
     /// The handler succeeded, but its value could not be stored. Use it all the same.
     #[non_exhaustive]
     NotStored {
@@ -102,6 +111,12 @@ impl<T> fmt::Display for RunError<T> {
             }
             Self::InProgress(_) => f.write_str("the request is in progress"),
             Self::Mismatch(_) => f.write_str("the key was first used for another request"),
+            Self::OtherType { first, this } => write!(
+                f,
+                "the key was first used for a request of the type {first:?}, and this one is of \
+                 the type {this:?}. Give each operation its own key, and name it with `operation`; \
+                 if the type was only renamed, keep its old name with #[serde(rename)]"
+            ),
             Self::NotStored { error, .. } => {
                 write!(f, "the handler succeeded, but storing its value failed: {error}")
             }
@@ -127,7 +142,7 @@ impl<T> std::error::Error for RunError<T> {
             Self::NotStored { error, .. }
             | Self::RefusalNotStored { error, .. }
             | Self::Store(error) => Some(error),
-            Self::Refused(_) | Self::InDoubt(_) | Self::InProgress(_) | Self::Mismatch(_) => None,
+            _ => None,
         }
     }
 }

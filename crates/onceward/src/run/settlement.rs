@@ -1,7 +1,7 @@
 //! From a claim's answer, or a handler's, to what `run` stores and returns.
 
-use onceward_core::rules::Action;
-use onceward_core::{Blob, Result};
+use onceward_core::rules::{self, Action, Conclusion, Evidence, Redelivery, Report};
+use onceward_core::{Blob, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -22,6 +22,7 @@ pub(super) fn claim_or_answer<T: DeserializeOwned>(answer: Answer) -> Result<Cla
         Answer::Outcome(Outcome::InProgress(busy)) => Err(RunError::InProgress(busy)),
         Answer::Outcome(Outcome::Mismatch(mismatch)) => Err(RunError::Mismatch(mismatch)),
         Answer::InDoubt(record) => Err(RunError::InDoubt(record)),
+        Answer::OtherType { first, this } => Err(RunError::OtherType { first, this }),
     })
 }
 
@@ -35,43 +36,88 @@ fn replayed_refusal<T>(json: Blob) -> Reported<T> {
 
 /// What a handler returned, encoded.
 pub(super) enum Settlement<T> {
-    Value(T, Result<Vec<u8>>),
-    Refusal(Result<Blob>),
+    Value(T, Storable),
+    /// With the JSON for the first caller.
+    Refusal(Blob, Storable),
     NothingHappened(Cause),
     Unknown(Cause),
 }
 
-impl<T: Serialize + DeserializeOwned> Settlement<T> {
-    pub(super) fn of(handled: Result<T, Failure>) -> Self {
-        match handled.map_err(|failure| failure.0) {
-            Ok(value) => {
-                let json = to_replayable_json(&value);
-                Self::Value(value, json)
+/// The work is done even if its JSON cannot be stored. A mark then finishes the key, so that not
+/// even `resume` runs it again.
+pub(super) struct Storable {
+    bytes: Blob,
+    /// Why the bytes are only that mark.
+    error: Option<Error>,
+}
+
+impl Storable {
+    fn new(claim: &Claim, json: Result<&[u8], &Error>) -> Self {
+        let (store, id) = (&claim.ownership().store.0, &claim.ownership().claimed.id);
+        match json.map_err(Error::clone).and_then(|it| store.settings.limits.payload("result", it))
+        {
+            Ok(bytes) => Self { bytes, error: None },
+            Err(error) => {
+                store.note_result_not_stored(id, &error);
+                Self { bytes: NOT_REPLAYABLE.into(), error: Some(error) }
             }
-            Err(Kind::Refused(json)) => Self::Refusal(json.map(|json| json.as_slice().into())),
-            Err(Kind::NothingHappened(cause)) => Self::NothingHappened(cause),
-            Err(Kind::Unknown(cause)) => Self::Unknown(cause),
+        }
+    }
+
+    fn stored(self, ended: Result<()>) -> Result<()> {
+        ended.and(self.error.map_or(Ok(()), Err))
+    }
+}
+
+/// A step's refusal is a report like a status code: the handler may only have passed it on.
+fn ends_the_work(claim: &Claim) -> bool {
+    let evidence = Evidence {
+        has_waited: true,
+        has_open_step: claim.ownership().has_open_step(),
+        is_resumable: true,
+        redelivery: Redelivery::No,
+    };
+    rules::conclude(Report::Refused, evidence) == Conclusion::Failed
+}
+
+impl<T: Serialize + DeserializeOwned> Settlement<T> {
+    pub(super) fn of(handled: Result<T, Failure>, claim: &Claim) -> Self {
+        let failure = match handled {
+            Ok(value) => {
+                let storable = Storable::new(claim, to_replayable_json(&value).as_deref());
+                return Self::Value(value, storable);
+            }
+            Err(failure) => failure,
+        };
+        match failure.kind {
+            Kind::Refused(_) if failure.is_of_a_step && !ends_the_work(claim) => {
+                Self::Unknown("a step was refused while the outcome of another is unknown".into())
+            }
+            Kind::Refused(json) => {
+                let storable = Storable::new(claim, json.as_deref());
+                Self::Refusal(json.as_deref().unwrap_or(NOT_REPLAYABLE).into(), storable)
+            }
+            Kind::NothingHappened(cause) => Self::NothingHappened(cause),
+            Kind::Unknown(cause) => Self::Unknown(cause),
         }
     }
 
     /// How the claim ends. `None` abandons it.
-    pub(super) fn action(&self, claim: &Claim) -> Option<Result<Action>> {
+    pub(super) fn action(&self, claim: &Claim) -> Option<Action> {
+        let ttl = claim.ownership().ttl();
         match self {
-            // The work is done either way, so the key is finished and not even `resume` runs it again.
-            Self::Value(_, json) => Some(
-                claim.result_action(json.as_deref().unwrap_or(NOT_REPLAYABLE), Action::Complete),
-            ),
-            Self::Refusal(Ok(json)) => Some(claim.result_action(json, Action::Fail)),
-            Self::NothingHappened(_) => Some(Ok(Action::Release)),
-            Self::Refusal(Err(_)) | Self::Unknown(_) => None,
+            Self::Value(_, storable) => Some(Action::Complete(storable.bytes.clone(), ttl)),
+            Self::Refusal(_, storable) => Some(Action::Fail(storable.bytes.clone(), ttl)),
+            Self::NothingHappened(_) => Some(Action::Release),
+            Self::Unknown(_) => None,
         }
     }
 
     /// What a retry gets once the claim has ended so, if that finishes the key.
     pub(super) fn replay(&self) -> Option<Reported<T>> {
         match self {
-            Self::Value(_, json) => Some(replayed_value(json.as_deref().unwrap_or(NOT_REPLAYABLE))),
-            Self::Refusal(Ok(json)) => Some(replayed_refusal(json.clone())),
+            Self::Value(_, storable) => Some(replayed_value(&storable.bytes)),
+            Self::Refusal(_, storable) => Some(replayed_refusal(storable.bytes.clone())),
             _ => None,
         }
     }
@@ -79,13 +125,13 @@ impl<T: Serialize + DeserializeOwned> Settlement<T> {
     /// `ended` is what came of the action.
     pub(super) fn into_answer(self, ended: Result<()>) -> Reported<T> {
         match self {
-            Self::Value(value, json) => match ended.and(json.map(drop)) {
+            Self::Value(value, storable) => match storable.stored(ended) {
                 Ok(()) => Ok(Ran { value, replayed: false }),
                 Err(error) => Err(RunError::NotStored { value, error }),
             },
-            Self::Refusal(json) => {
-                let refusal = Refusal { json: json?, replayed: false };
-                Err(match ended {
+            Self::Refusal(json, storable) => {
+                let refusal = Refusal { json, replayed: false };
+                Err(match storable.stored(ended) {
                     Ok(()) => RunError::Refused(refusal),
                     Err(error) => RunError::RefusalNotStored { refusal, error },
                 })

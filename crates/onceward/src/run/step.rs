@@ -1,23 +1,36 @@
 //! Named steps, whose values are kept in the claim's recovery point.
 
-use onceward_core::{Error, ErrorKind, Result};
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+
+use onceward_core::{Error, ErrorKind, Result, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Failure;
-use super::encoding::{from_json, to_replayable_json};
+use super::encoding::{NOT_REPLAYABLE, from_json, to_replayable_json};
+use super::failure::{Failure, Kind};
 use crate::Attempt;
-use crate::progress::{Progress, Step};
+use crate::claim::Ownership;
+use crate::progress::{Ending, StepIndex};
 
 const NAME_BYTES_MAX: usize = 255;
+/// An error's text is cut to this many characters for a later attempt.
+const ERROR_CHARS_MAX: usize = 1000;
+
+thread_local! {
+    /// The step whose work this thread is polling, and the token of its claim.
+    static CURRENT: Cell<Option<(Token, StepIndex)>> = const { Cell::new(None) };
+}
 
 impl Attempt {
     /// Runs `work` as one step of a longer operation, and stores its value durably. In a later
     /// attempt the step returns that value, and does not run.
     ///
     /// `work` gets the step's own downstream key, which is the same in every attempt. **Send it with
-    /// the step's call.** A step that failed or was cut off runs again, and only that key keeps the
-    /// other side from acting twice. Each step costs two writes: one before it, and one after.
+    /// the step's call.** A step that was cut off runs again, and only that key keeps the other side
+    /// from acting twice. Each step costs two writes: one before it, and one after.
     ///
     /// ```
     /// use onceward::{Attempt, Failure, Store};
@@ -40,10 +53,23 @@ impl Attempt {
     /// Once a step has begun, the key can no longer be released: it stays in doubt until an attempt
     /// finishes it.
     ///
+    /// # In a later attempt
+    /// The handler takes the same path as before, however it nests, joins or races its steps. Await
+    /// a nested step inside its outer one, and do not spawn it. A race against anything but a step,
+    /// such as a timer, may go another way.
+    ///
+    /// | the step had | it now |
+    /// |---|---|
+    /// | a value or a [refusal](Failure::refuse) | returns that |
+    /// | another error, from which the handler went on to another step | returns an error of the same [kind](Failure::kind) and text |
+    /// | any other error, or was cut off | runs again |
+    /// | a value that could not be stored, such as NaN or one over the limit | returns an error, and does not run |
+    ///
     /// # Errors
-    /// Those of `work` and of the store. It is also an error, before `work` runs, if a step of this
-    /// name has returned in this attempt, or if an earlier attempt had another name at this place. So
-    /// call steps in a fixed order, and while keys are unfinished, add new ones only at the end.
+    /// Those of `work` and of the store. Before `work` runs, it is also an error if a step of this
+    /// name is running or has returned a value in this attempt, or if the steps have changed. They
+    /// have if a step of an earlier attempt is not called within 2 seconds, plus twice the time that
+    /// the earlier attempt took to reach it. So while keys are unfinished, add steps only at the end.
     pub async fn step<T, Fut>(
         &self,
         name: &str,
@@ -53,67 +79,109 @@ impl Attempt {
         T: Serialize + DeserializeOwned,
         Fut: Future<Output = Result<T, Failure>>,
     {
+        let call = StepCall::new(&self.0, name)?;
+        let result = match self.0.steps().wait_for_turn(call.index).await? {
+            Some(ending) => result_of(ending),
+            None => call.run(|| work(self.0.claimed.step_key(name).unwrap_or_default())).await,
+        };
+        result.map_err(Failure::of_a_step)
+    }
+}
+
+struct StepCall<'a> {
+    ownership: &'a Arc<Ownership>,
+    index: StepIndex,
+}
+
+impl<'a> StepCall<'a> {
+    fn new(ownership: &'a Arc<Ownership>, name: &str) -> Result<Self> {
         if !(1..=NAME_BYTES_MAX).contains(&name.len()) {
             let message = format!("a step's name must take 1 to {NAME_BYTES_MAX} bytes");
-            return Err(Error::new(ErrorKind::InvalidInput, message).into());
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        if let Some(json) =
-            self.0.with_progress(|progress, called| enter(&progress, called, name))?
-        {
-            return Ok(from_json(json.as_bytes())?);
-        }
-        // Stored first, so that a later attempt notices if the step that was cut off has changed.
-        // This also keeps an owner that has lost its claim from starting the step.
-        self.store_step(name, None).await?;
-        let value = work(self.0.claimed.step_key(name).unwrap_or_default()).await?;
-        let json = String::from_utf8(to_replayable_json(&value)?)?;
-        self.store_step(name, Some(json)).await?;
-        Ok(value)
+        let current = CURRENT.get().filter(|(token, _)| *token == ownership.claimed.version.token);
+        let (parent, room_bytes) = (current.map(|(_, index)| index), ownership.room_for_steps());
+        let index =
+            ownership.steps().change(|replay, now| replay.call(name, parent, room_bytes, now));
+        Ok(Self { ownership, index: index? })
     }
 
-    fn store_step(&self, name: &str, json: Option<String>) -> crate::Op<()> {
-        let name = name.to_owned();
-        self.0.renew(move |progress, called| {
-            let (mut steps, step) = (progress.steps, Step { name: &name, json: json.as_deref() });
-            match steps.iter_mut().find(|known| known.name == name) {
-                Some(Step { json: Some(_), .. }) => return Err(repeated(&name)),
-                Some(known) => *known = step,
-                None => {
-                    steps.push(step);
-                    *called = steps.len();
-                }
+    async fn run<T, Fut>(&self, work: impl FnOnce() -> Fut) -> Result<T, Failure>
+    where
+        T: Serialize + DeserializeOwned,
+        Fut: Future<Output = Result<T, Failure>>,
+    {
+        let (ownership, index) = (self.ownership, self.index);
+        // Stored first, so that a later attempt knows of a step that was cut off. This also keeps
+        // an owner that has lost its claim from starting the step.
+        let mut result = match ownership.store_steps().await {
+            Ok(()) => {
+                let mut work = pin!(async { work().await });
+                poll_fn(|context| self.as_current(|| work.as_mut().poll(context))).await
             }
-            Ok(Some(Progress { steps, own: progress.own }.encode()))
-        })
+            Err(error) => Err(error.into()),
+        };
+        let (ending, mut not_stored) = ending_of(&result);
+        let (is_final, room_bytes) = (ending.is_final(), ownership.room_for_steps());
+        if !ownership.steps().change(|replay, _| replay.end(index, ending, room_bytes)) && is_final
+        {
+            let message = format!("the steps' values are over their limit of {room_bytes} bytes");
+            not_stored = Some(Error::new(ErrorKind::TooLarge, message));
+        }
+        // Any other error is stored with the next step, if the handler goes on to one.
+        if is_final && let Err(error) = ownership.store_steps().await {
+            ownership.steps().change(|replay, _| replay.note_lost_write());
+            (result, not_stored) = (Err(error.clone().into()), Some(error));
+        }
+        not_stored
+            .inspect(|it| ownership.store.0.note_result_not_stored(&ownership.claimed.id, it));
+        ownership.steps().change(|replay, now| replay.note_return(index, now));
+        result
+    }
+
+    /// Makes each step that `poll` calls a child of this one.
+    fn as_current<T>(&self, poll: impl FnOnce() -> T) -> T {
+        struct Restore(Option<(Token, StepIndex)>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                CURRENT.set(self.0);
+            }
+        }
+        let this = (self.ownership.claimed.version.token, self.index);
+        let _outer = Restore(CURRENT.replace(Some(this)));
+        poll()
     }
 }
 
-fn repeated(name: &str) -> Error {
-    Error::new(
-        ErrorKind::InvalidInput,
-        format!("the step {name:?} was called twice; each needs its own name"),
-    )
+impl Drop for StepCall<'_> {
+    fn drop(&mut self) {
+        self.ownership.steps().change(|replay, now| replay.note_drop(self.index, now));
+    }
 }
 
-/// Checks the step against those of earlier attempts, and returns its value if it has one. The first
-/// `called` steps have been reached in this attempt.
-fn enter(progress: &Progress<'_>, called: &mut usize, name: &str) -> Result<Option<String>> {
-    let (reached, ahead) = progress.steps.split_at(progress.steps.len().min(*called));
-    match (reached.iter().find(|step| step.name == name), ahead.first()) {
-        (Some(Step { json: Some(_), .. }), _) => Err(repeated(name)),
-        // It failed in this attempt and is tried again, or no attempt has come this far.
-        (Some(_), _) | (None, None) => Ok(None),
-        (None, Some(earlier)) if earlier.name == name => {
-            *called += 1;
-            Ok(earlier.json.map(String::from))
-        }
-        (None, Some(earlier)) => {
-            let message = format!(
-                "step {} is {name:?}, but was {:?} in an earlier attempt: the steps have changed",
-                *called + 1,
-                earlier.name
-            );
-            Err(Error::new(ErrorKind::Conflict, message))
-        }
+/// What to record of a step's result, and why its JSON is missing if it is.
+fn ending_of<T: Serialize + DeserializeOwned>(
+    result: &Result<T, Failure>,
+) -> (Ending, Option<Error>) {
+    let with_json = |ending: fn(Option<String>) -> Ending, json: Result<Vec<u8>>| match json {
+        Ok(json) => (ending(String::from_utf8(json).ok()), None),
+        Err(error) => (ending(None), Some(error)),
+    };
+    let text = |cause: &dyn ToString| cause.to_string().chars().take(ERROR_CHARS_MAX).collect();
+    match result.as_ref().map_err(|failure| &failure.kind) {
+        Ok(value) => with_json(Ending::Value, to_replayable_json(value)),
+        Err(Kind::Refused(json)) => with_json(Ending::Refused, json.clone()),
+        Err(Kind::NothingHappened(cause)) => (Ending::NothingHappened(text(cause)), None),
+        Err(Kind::Unknown(cause)) => (Ending::Unknown(text(cause)), None),
+    }
+}
+
+fn result_of<T: DeserializeOwned>(ending: Ending) -> Result<T, Failure> {
+    let bytes = |json: Option<String>| json.map_or(NOT_REPLAYABLE.into(), String::into_bytes);
+    match ending {
+        Ending::Value(json) => Ok(from_json(&bytes(json))?),
+        Ending::Refused(json) => Err(Failure::new(Kind::Refused(Ok(bytes(json))))),
+        Ending::NothingHappened(text) => Err(Failure::nothing_happened(text)),
+        Ending::Unknown(text) => Err(text.into()),
     }
 }

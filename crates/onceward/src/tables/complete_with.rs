@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use onceward_core::rules::Action;
 use onceward_core::{
-    Access, Caller, Ending, Error, ErrorKind, Reply, Result, Span, Swapped, TenantName,
+    Access, Blob, Caller, Ending, Error, ErrorKind, Reply, Result, Span, Swapped, TenantName,
 };
 
 use super::transaction::{Transaction, Values};
@@ -36,6 +36,7 @@ pub(crate) fn run_closure<R: AsRef<[u8]>, E: From<Error>>(
     tenant: &TenantName,
     closure: impl FnOnce(&mut Transaction<'_>) -> Result<R, E>,
     store: &Store,
+    checked_result: impl FnOnce(&[u8]) -> Result<Blob>,
     ttl: Span,
 ) -> (std::thread::Result<Result<R, E>>, Option<Action>) {
     let (values, mut action) = (Values { encryption: &store.0.encryption, tenant }, None);
@@ -45,7 +46,7 @@ pub(crate) fn run_closure<R: AsRef<[u8]>, E: From<Error>>(
             Transaction { tables, values, action: Action::Complete, failure: OnceLock::new() };
         let value = closure(&mut transaction)?;
         transaction.failure.take().map_or(Ok(()), Err)?;
-        let result = store.0.settings.limits.payload("result", value.as_ref())?;
+        let result = checked_result(value.as_ref())?;
         action = Some((transaction.action)(result, ttl));
         Ok(value)
     }));
@@ -136,8 +137,9 @@ where
         let reply =
             ownership.store.tables()?.transact(tenant, Access::Write, caller, &mut |transaction| {
                 let Some(closure) = closure.take() else { return Ending::Discard };
+                let (store, checked) = (&ownership.store, |it: &[u8]| ownership.result(it));
                 let (ran, action) =
-                    run_closure(transaction, tenant, closure, &ownership.store, ownership.ttl);
+                    run_closure(transaction, tenant, closure, store, checked, ownership.ttl());
                 result = Some(ran);
                 action.map_or(Ending::Discard, |it| {
                     Ending::CommitWith(ownership.last_swap(it).into())

@@ -1,6 +1,6 @@
 //! Inserting the rows of an export.
 
-use onceward_core::{Access, Blob, Result};
+use onceward_core::{Access, Blob, Result, RowValue};
 use serde::{Deserialize, Serialize};
 
 use crate::encryption::RowPlace;
@@ -22,6 +22,10 @@ impl Tenant {
         let (encryption, mut not_decrypted) = (&self.store.0.encryption, 0);
         for row in &mut rows {
             let place = RowPlace { table: &row.table, id: self.name.id(&row.key) };
+            let is_clear_text = RowValue::decode(&row.value).encrypted_with.is_none();
+            if let Err(refusal) = self.store.0.check_clear_text(is_clear_text) {
+                return Op::new(|_| async { Err(refusal) });
+            }
             if let Ok(plain) = encryption.decrypt_row(&place, &row.value) {
                 row.value = (*encryption.encrypt_row(&place, &plain)).into();
             } else {

@@ -5,6 +5,7 @@ mod result;
 
 use onceward::ErrorKind;
 use onceward::internal::{self, Request};
+use onceward_core::Span;
 use plan::Plan;
 use serde_json::json;
 
@@ -18,7 +19,7 @@ use crate::terminal::{Progress, Terminal, note};
 pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
     let mut plan = Plan::new(&resolve)?;
     let builder = settings(&resolve.location)?;
-    let builder = resolve.ttl.into_iter().fold(builder, |builder, ttl| builder.ttl(ttl));
+    let ttl = resolve.ttl.map(|ttl| Span::checked("TTL", ttl)).transpose()?.unwrap_or_default();
     let access = if resolve.dry_run { Access::Read } else { Access::Write };
     let target = Target::reach_with(&resolve.location, access, builder.clone())?;
     match (resolve.tenant.as_ref().zip(resolve.key.as_ref()), &resolve.from) {
@@ -65,7 +66,7 @@ pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
     let (mut resolved, mut changed, progress) = (0, plan.changed, Progress::new("resolving"));
     let total = plan.keys.len() as u64;
     for (found, settlement) in plan.keys.into_values() {
-        match target.call(Request::Resolve(found.into(), settlement)) {
+        match target.call(Request::Resolve(found.into(), settlement, ttl)) {
             Ok(_) => resolved += 1,
             Err(failure) if resolve.key.is_some() => return Err(failure),
             Err(failure) if failure.kind() == Some(ErrorKind::Conflict) => {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use onceward::internal::{Settlement, Snapshot};
 use onceward_core::{Blob, RecordId};
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::result;
@@ -29,6 +30,7 @@ struct Listed {
     status: Option<String>,
     attempt: Option<u32>,
     has_progress: Option<bool>,
+    created_at: Option<Value>,
     downstream_key: Option<String>,
     /// A string is the result's text. Any other JSON is the result itself.
     #[serde(default, deserialize_with = "null_too")]
@@ -109,7 +111,7 @@ impl<'a> Plan<'a> {
     pub(super) fn add_filtered(&mut self, target: &Target) -> Result<()> {
         let mut filter = self.resolve.filter.clone();
         match filter.status {
-            Some(Status::Completed | Status::Failed) => {
+            Some(Status::Completed | Status::Failed | Status::Forgotten) => {
                 return Err(Exit::Usage.because("a finished key's result is never replaced"));
             }
             None if !filter.unfinished => filter.status = Some(Status::Abandoned),
@@ -135,7 +137,7 @@ impl<'a> Plan<'a> {
             let own = own.map_err(bad)?.map(|bytes| result::encode(self.resolve, &bytes));
             let own = own.transpose().map_err(bad)?;
             // What the operator found out about one attempt does not hold for a later one.
-            let is_as_listed = |found @ Snapshot(record, _): &Snapshot| {
+            let is_as_listed = |found @ Snapshot(record, ..): &Snapshot| {
                 record.unfinished().is_some()
                     && listed
                         .status
@@ -143,8 +145,12 @@ impl<'a> Plan<'a> {
                         .is_none_or(|it| it.eq_ignore_ascii_case(Status::of(found).name()))
                     && listed.has_progress.is_none_or(|it| it == record.progress().is_some())
                     && listed.attempt.is_none_or(|attempt| attempt == record.attempt)
-                    && (listed.downstream_key.is_none()
-                        || listed.downstream_key == record.downstream_key())
+                    && listed
+                        .created_at
+                        .as_ref()
+                        .is_none_or(|it| *it == line::show_time(record.created()))
+                    && (listed.downstream_key.clone().zip(found.outline().downstream_key()))
+                        .is_none_or(|(listed, now)| listed == now)
             };
             match target.get(&listed.tenant, &key)?.filter(is_as_listed) {
                 Some(found) => self.add(found, own)?,

@@ -5,11 +5,10 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 
 use onceward::internal::Snapshot;
-use onceward_core::Blob;
+use onceward_core::{Blob, ResultForm};
 
 use crate::args::Resolve;
 use crate::failure::{Exit, Failure, Result};
-use crate::filter::Form;
 
 /// The most that any store takes.
 const RESULT_BYTES_MAX: u64 = 64 << 20;
@@ -30,7 +29,8 @@ pub(super) fn of_arguments(resolve: &Resolve) -> Result<Option<Blob>> {
 
 pub(super) fn encode(resolve: &Resolve, bytes: &[u8]) -> Result<Blob, String> {
     if resolve.typed {
-        check_json(bytes).map_err(|error| format!("the result is not JSON: {error}"))?;
+        serde_json::from_slice::<serde::de::IgnoredAny>(bytes)
+            .map_err(|error| format!("the result is not JSON: {error}"))?;
     }
     let Some(status) = resolve.http_status else { return Ok(bytes.into()) };
     let mut response = http::Response::new(bytes);
@@ -39,24 +39,19 @@ pub(super) fn encode(resolve: &Resolve, bytes: &[u8]) -> Result<Blob, String> {
     Ok((*onceward_http::encode_response(&response)).into())
 }
 
-fn check_json(bytes: &[u8]) -> serde_json::Result<()> {
-    serde_json::from_slice::<serde::de::IgnoredAny>(bytes).map(drop)
-}
-
-/// Refuses a result that the key's reader could not replay. It judges the bytes, so that `--raw`
-/// can still give any key a result that was encoded elsewhere.
+/// Makes the store's check of a result before any key is changed, and names the option that fits.
+/// It judges the bytes, so that `--raw` can still give any key a result that was encoded elsewhere.
 pub(super) fn check_form(resolve: &Resolve, found: &Snapshot, result: &[u8]) -> Result<()> {
-    let (reader, option) = match Form::of(found) {
-        Some(Form::Http) if onceward_http::internal::decode_response(result).is_none() => {
-            ("the HTTP layer", "--http-status")
+    let (id, form) = (&found.0.id, found.0.result_form());
+    let (why, option) = match (form, form.map(|form| form.check(id, result))) {
+        (Some(ResultForm::Http), Some(Err(error))) => (error.to_string(), "--http-status"),
+        (_, Some(Err(error))) => (error.to_string(), "--typed"),
+        (Some(ResultForm::Raw), _) if resolve.http_status.is_some() => {
+            (format!("{id:?} is read by Tenant::claim"), "--raw")
         }
-        Some(Form::Typed) if check_json(result).is_err() => ("Tenant::run", "--typed"),
-        Some(Form::Raw) if resolve.http_status.is_some() => ("Tenant::claim", "--raw"),
         _ => return Ok(()),
     };
     let narrow = if resolve.key.is_some() { "" } else { ", or choose keys by --form" };
-    let id = &found.0.id;
-    Err(Exit::Usage.because(format!(
-        "{id:?} is read by {reader}: give its result with {option}{narrow}. Nothing was changed"
-    )))
+    Err(Exit::Usage
+        .because(format!("{why}: give its result with {option}{narrow}. Nothing was changed")))
 }

@@ -65,7 +65,8 @@ pub fn salvage(
         ));
     }
     let time = source.meta.map(|meta| meta.time).unwrap_or_default();
-    let meta = open::new_meta(&config, open::new_hash_seed(&config)?, time)?;
+    let mut meta = open::new_meta(&config, open::new_hash_seed(&config)?, time)?;
+    meta.flags.encrypts = source.meta.is_some_and(|meta| meta.flags.encrypts);
     open::create(destination, &config, Purpose::Copy, meta, |loader| {
         loader.has_format_1_rows = source.is_format_1;
         entries.into_iter().for_each(|entry| loader.add_newer(entry));
