@@ -12,9 +12,13 @@ import time
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 COPY = ROOT / "target/planted/tree"
 ENGINE = "crates/onceward-engine/src/"
+API = "crates/onceward/src/"
+HTTP = "crates/onceward-http/src/"
+RULES = "crates/onceward-core/src/rules/mod.rs"
 POWER_CUTS = ["--power-cuts", "20000"]
 BIT_FLIPS = ["--bit-flips", "10000"]
 ACTIONS = ["--actions"]
+SERVICES = ["--services", "10000"]
 UPKEEP = ENGINE + "upkeep/mod.rs"
 APPEND = ENGINE + "archive/append.rs"
 COMMIT = "self.catalog.commit(meta, |update| {"
@@ -54,8 +58,26 @@ BUGS = [
      [(ENGINE + "catalog/row.rs", "stored == checksum(key, value)", "true")]),
     ("skip the check of the owner's version", POWER_CUTS,
      [("crates/onceward-core/src/backend.rs", "record.version.token == next.token", "true")]),
-    ("release the key after a 408", ["--services", "10000"],
-     [("crates/onceward-http/src/disposition.rs", "408 | 503 | 504 => Self::Abandon,", "408 => Self::Release, 503 | 504 => Self::Abandon,")]),
+    ("store a 408 as final", SERVICES,
+     [(HTTP + "disposition.rs", "408 | 504 => Report::TimedOut", "408 => Report::Refused, 504 => Report::TimedOut")]),
+    ("take a status for an answer after a wait", SERVICES,
+     [(HTTP + "run.rs", "let has_waited = observed.has_waited;", "let has_waited = false;")]),
+    ("store a failure while a step is open", SERVICES,
+     [(HTTP + "run.rs", "internal::has_open_step(claim)", "false")]),
+    ("run a webhook in doubt again", SERVICES,
+     [(HTTP + "settings.rs", "false) => Takeover::Redelivered,", "false) => Takeover::RedeliveredOrInDoubt,")]),
+    ("let a key in doubt expire", SERVICES,
+     [(API + "builder.rs", "unwrap_or(Span::MAX.into())", "unwrap_or(7 * DAY)"),
+      (API + "builder.rs", "keeps_doubts: self.abandoned_ttl.is_none()", "keeps_doubts: false")]),
+    ("make downstream keys at random", SERVICES,
+     [(API + "downstream.rs", "=> Downstream::Derived", "=> Downstream::Random")]),
+    ("run a step again whose error the handler went past", SERVICES,
+     [(API + "claim/replay.rs", "(Some(next), _) if next != Event::Ended(index)",
+       "(_, None) => return Ok(self.begin(index, now)), (Some(next), _) if next != Event::Ended(index)")]),
+    ("end a doubt by turning a later attempt away", SERVICES,
+     [(RULES, "Action::TurnAway(ttl) if !work.follows_doubt", "Action::TurnAway(ttl)")]),
+    ("keep the downstream keys of a forgotten key", SERVICES,
+     [(RULES, "|_| Downstream::AfterForget", "|_| request.downstream")]),
 ]
 
 

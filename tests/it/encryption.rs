@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use onceward::{
-    Atomic, Builder, Error, ErrorKind, Keyring, Outcome, Resolution, RunError, Store, Work,
+    Atomic, Builder, Error, ErrorKind, Fingerprint, Keyring, Outcome, Resolution, RunError, Store,
+    Work,
 };
 use onceward_testkit::{claimed, fingerprint, recovered};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use crate::support::*;
 
@@ -69,7 +71,7 @@ impl Secret {
         let until = std::time::SystemTime::now() + HOUR;
         let foreign = onceward::Record::completed("shop", "imported", secret, until).unwrap();
         store.import([foreign]).blocking().unwrap();
-        drop(claim(&tenant, "bare"));
+        drop(tenant.claim("bare", fingerprint()).label(format!("POST /reset/{secret}")).blocking());
         tracing::info!(?store, ?stuck, "done");
     }
 
@@ -120,7 +122,7 @@ pub fn assert_refuses_all(store: &Store) {
     for record in exported.values() {
         assert!(!record.is_readable() && record.steps().is_empty());
         assert_eq!((record.result(), record.progress(), record.request()), (None, None, None));
-        if record.downstream_key().is_some() {
+        if record.status() == onceward::Status::Abandoned {
             assert_needs_key(store.resolve(record, Resolution::Fail("clear".into())).blocking());
         }
     }
@@ -207,6 +209,106 @@ fn no_file_backup_export_or_log_holds_the_secret_and_each_copy_decrypts() {
 }
 
 #[test]
+fn no_file_or_export_holds_a_label_or_a_fingerprint_but_reconcilers_and_the_tool_can_use_them() {
+    let root = scratch();
+    let (store, export) = (root.path().join("store"), root.path().join("export"));
+    let (label, hash) = ("POST /reset/token", Sha256::digest("card 4242"));
+    let tenant = with_key(EARLIER).open(&store).unwrap().tenant("shop").unwrap();
+    drop(tenant.claim("key", Fingerprint::of("card 4242")).label(label).blocking());
+    drop(tenant);
+    tool([&"export", &store, &export, &"--json"]).json();
+    for bytes in files_in(&store).into_values().chain([std::fs::read(&export).unwrap()]) {
+        for secret in [label.as_bytes(), &hash, hex::encode(hash).as_bytes()] {
+            assert!(!bytes.windows(secret.len()).any(|window| window == secret));
+        }
+    }
+
+    let keys = key_file(root.path(), &[CURRENT, EARLIER]);
+    let list = || tool([&"list", &store, &"--label", &"POST /reset", &"--json"]);
+    list().assert_failed(2, "--key-file");
+    let with_keys = tool([&"list", &store, &"--label", &"POST", &"--json", &"--key-file", &keys]);
+    assert_eq!(with_keys.json()[0]["label"], label);
+    let rotated = Store::builder().encryption(Keyring::from_file(keys).unwrap());
+    let service = rotated.admin_socket(true).open(&store).unwrap();
+    let listed = list().json().remove(0);
+    let reconciler = service.reconciler().backoff(Duration::ZERO, HOUR);
+    let work = reconciler.only(move |record| record.label() == Some(label)).next_blocking();
+    let Ok(Work::Finish(claim)) = work else { panic!("{work:?}") };
+    assert_eq!(listed["downstream_key"], claim.downstream_key());
+}
+
+/// `open` opens one store again and again, and `import` runs the tool on it without keys.
+pub fn assert_clear_text_is_refused(
+    open: impl Fn(Builder) -> Store,
+    import: impl Fn(&Path) -> ToolRun,
+) {
+    let shop = |builder| open(builder).tenant("shop").unwrap();
+    complete(&shop(Store::builder()), "before", "clear");
+    drop(claim(&shop(Store::builder()), "stuck"));
+    complete(&shop(with_key(EARLIER)), "after", "secret");
+
+    let keyless = open(Store::builder());
+    let tenant = keyless.tenant("shop").unwrap();
+    let stuck = tenant.get("stuck").blocking().unwrap().unwrap();
+    let refusals = [
+        claim(&tenant, "new").map(drop),
+        claim(&tenant, "stuck").map(drop),
+        keyless.resolve(&stuck, Resolution::Fail("clear".into())).blocking(),
+        keyless.health().blocking(),
+    ];
+    assert_eq!(refusals.map(|it| it.map_err(|it| it.kind())), [Err(ErrorKind::Encryption); 4]);
+    assert!(matches!(claim(&tenant, "before"), Ok(Outcome::Completed(_))));
+    assert_eq!(keyless.stats().blocking().unwrap().usage.keys, 3);
+    drop((tenant, keyless));
+
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let line = r#"{"tenant":"shop","key":"k","status":"completed","result":"clear","expires_at":"2100-01-01T00:00:00Z"}"#;
+    std::fs::write(&file, line).unwrap();
+    import(file.path()).assert_failed(1, "--key-file");
+}
+
+#[test]
+fn a_store_that_encrypts_refuses_clear_text_and_so_do_its_copies() {
+    let root = scratch();
+    let path = |name| root.path().join(name);
+    let import = |file: &Path| tool([&"import", &path("store"), &file]);
+    assert_clear_text_is_refused(|builder| builder.open(path("store")).unwrap(), import);
+    let row = r#"{"tenant":"bank","table":"cards","key":"alice","value":"4242"}"#;
+    std::fs::write(path("row"), row).unwrap();
+    import(&path("row")).assert_failed(1, "--key-file");
+
+    tool([&"backup", &path("store"), &path("backup"), &"--json"]).json();
+    tool([&"salvage", &path("store"), &path("salvaged"), &"--json"]).json();
+    tool([&"compact", &path("store"), &"--yes", &"--json"]).json();
+    for copy in ["backup", "salvaged", "store"] {
+        let refused = claim(&Store::open(path(copy)).unwrap().tenant("shop").unwrap(), "new");
+        assert_eq!(refused.unwrap_err().kind(), ErrorKind::Encryption, "{copy}");
+    }
+}
+
+/// `open` opens one store again and again.
+pub fn assert_encrypting_can_be_stopped(open: impl Fn(Builder) -> Store) {
+    let shop = |builder| open(builder).tenant("shop").unwrap();
+    complete(&shop(with_key(EARLIER)), "encrypted", "secret");
+    let stopped = shop(with_key(EARLIER).stop_encrypting());
+    assert_eq!(result_of(&stopped, "encrypted").unwrap(), b"secret");
+    complete(&stopped, "clear", "plain");
+    drop(stopped);
+    let keyless = shop(Store::builder());
+    assert_eq!(result_of(&keyless, "clear").unwrap(), b"plain");
+    complete(&keyless, "new", "plain");
+}
+
+#[test]
+fn encrypting_ends_only_by_an_explicit_step_and_the_tools_keys_do_not_start_it() {
+    let (root, directory) = (scratch(), scratch());
+    assert_encrypting_can_be_stopped(|builder| builder.open(&directory).unwrap());
+    let keys = key_file(root.path(), &[EARLIER]);
+    tool([&"sweep", &directory.path(), &"--key-file", &keys, &"--json"]).json();
+    Store::open(&directory).unwrap().health().blocking().unwrap();
+}
+
+#[test]
 fn without_its_key_nothing_is_new_replayed_or_changed() {
     let (root, secret) = (scratch(), Secret::new());
     let open = |builder: Builder| builder.open(root.path().join("store")).unwrap();
@@ -221,7 +323,7 @@ fn without_its_key_nothing_is_new_replayed_or_changed() {
 fn a_row_that_does_not_decrypt_fails_the_commit_of_a_closure_that_carries_on() {
     let directory = scratch();
     put(&with_key(EARLIER).open(&directory).unwrap(), "alice", "90");
-    let store = Store::open(&directory).unwrap();
+    let store = with_key(CURRENT).open(&directory).unwrap();
     assert_needs_key(row(&store, "alice"));
     let reset = claimed(claim(&store.tenant("bank").unwrap(), "reset")).complete_with(|tx| {
         let balance = tx.get("cards", "alice").ok().flatten().unwrap_or_default();

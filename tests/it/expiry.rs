@@ -28,11 +28,11 @@ fn the_ttl_runs_from_completion_to_the_microsecond() {
 }
 
 #[test]
-fn an_abandoned_claim_is_kept_for_seven_days_from_the_reopening() {
+fn an_abandoned_ttl_counts_from_the_reopening() {
     let (disk, clock) = (SimDisk::new(0), ManualClock::new());
     let open = || {
         internal::open_in(
-            &Store::builder().clock(clock.clone()),
+            &Store::builder().clock(clock.clone()).abandoned_ttl(7 * 24 * HOUR),
             &disk,
             onceward_testkit::small_config,
         )

@@ -53,12 +53,12 @@ fn a_record_has_golden_bytes() {
         written_at: Timestamp::from_micros(1 << 16),
         keep: Span::from_micros(250),
         state: State::Open {
-            work: Unfinished { origin: Token([4; 16]), progress: Some(b"p"[..].into()) },
+            work: Unfinished::foreign(Token([4; 16]), Some(b"p"[..].into())),
             claimed_at: None,
             lease: Some(Span::from_micros(251)),
         },
     };
-    let golden = [
+    let head = [
         &[4, 0, 1, b't', b'k', 16][..],
         &[1; 16],
         &[2, 1, 32],
@@ -66,14 +66,17 @@ fn a_record_has_golden_bytes() {
         &[251, 44, 1],
         &[1, 253, 0, 0, 0, 0, 1, 0, 0, 0],
         &[252, 0, 0, 1, 0],
-        &[250, 0, 16],
-        &[4; 16],
-        &[1, 1, b'p', 0, 1, 251, 251, 0],
+        &[250],
     ]
     .concat();
+    let (work, lease) = ([&[16][..], &[4; 16], &[1, 1, b'p']].concat(), [0, 1, 251, 251, 0]);
+    let of_format_1 = [&head[..], &[0], &work, &lease].concat();
+    let golden = [&head[..], &[5, 0, 0], &work, &[0, 0, 1], &lease].concat();
     assert_eq!(codec::encode(&record), golden);
-    assert_eq!(codec::decode::<Record>(&golden).unwrap(), record);
-    assert!((0..golden.len()).all(|length| codec::decode::<Record>(&golden[..length]).is_err()));
+    for bytes in [of_format_1, golden] {
+        assert_eq!(codec::decode::<Record>(&bytes).unwrap(), record);
+        assert!((0..bytes.len()).all(|length| codec::decode::<Record>(&bytes[..length]).is_err()));
+    }
 }
 
 fn same(a: &str, b: &str) -> bool {

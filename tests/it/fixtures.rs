@@ -3,10 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use onceward::{Fingerprint, ManualClock, Outcome, Record, Result, Status, Store, internal};
+use onceward::{
+    Fingerprint, ManualClock, Outcome, Record, Result, Status, Store, Tenant, internal,
+};
 use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
 use onceward_engine::{FORMAT_VERSION, Step, Threads};
 use onceward_testkit::{claimed, fingerprint, recovered};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::support::*;
 
@@ -108,6 +112,65 @@ fn a_store_of_each_format_opens_whole() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn unfinished_keys_of_earlier_formats_keep_their_downstream_keys_and_lose_their_expiry()
+-> Result<()> {
+    for (version, place, key, downstream_key) in [
+        (1, "archived", "abandoned", "e62d76f8-9f4f-8189-84ad-803a889ee19f"),
+        (1, "journaled", "open", "c69bec4c-63cc-83d4-b9bf-8a55c5d58b60"),
+        (2, "archived", "open", "370c176a-9b86-8a7e-be5b-2549582e48f8"),
+        (2, "journaled", "abandoned", "65fb2d2e-a138-8839-8fa2-27666b4345b3"),
+    ] {
+        let files = MemoryDirectory::over(OsDirectory::read_only(fixture(version)));
+        let tenant = open(&files, Threads::Own)?.tenant(place)?;
+        assert_eq!(tenant.get(key).blocking()?.unwrap().expires_at(), None);
+        assert_eq!(recovered(claim(&tenant, key)).downstream_key(), downstream_key);
+    }
+    Ok(())
+}
+
+/// Resumes the order that format 2 left with its step `charge` done and its step `mail` cut off.
+/// Returns the value of the first, and the downstream key of the second.
+pub fn resume_order<T: Serialize + DeserializeOwned>(tenant: &Tenant, key: &str) -> (T, String) {
+    let order = tenant.run(key, "book", async |attempt| {
+        assert_eq!(attempt.progress(), Some(&b"half"[..]));
+        let charge = attempt.step("charge", async |_| Err::<T, _>("it ran again".into())).await?;
+        Ok((charge, attempt.step("mail", async |key| Ok(key)).await?))
+    });
+    order.operation("order").resume().blocking().unwrap().value
+}
+
+/// `keys` has the downstream keys that the release gave the two steps, in the tenants `plain` and
+/// `encrypted`.
+pub fn check_records_of_format_2(store: &Store, keys: [[&str; 2]; 2]) {
+    #[derive(Serialize)]
+    struct Renamed {
+        cents: u32,
+    }
+    for (tenant, [charge, mail]) in ["plain", "encrypted"].into_iter().zip(keys) {
+        let tenant = store.tenant(tenant).unwrap();
+        assert_eq!(tenant.get("steps").blocking().unwrap().unwrap().label(), Some("order"));
+        assert_eq!(resume_order(&tenant, "steps"), (charge.to_owned(), mail.to_owned()));
+        let typed = tenant.run("typed", &Renamed { cents: 10 }, async |_| Ok(0));
+        assert_eq!(typed.blocking().unwrap().value, 7);
+    }
+}
+
+/// The export is of the same records as the rows on PostgreSQL.
+pub const STEP_KEYS_ON_POSTGRES: [[&str; 2]; 2] = [
+    ["99e467d0-2ea5-8847-a7e8-a25e041ad7d2", "6774cc0f-ba39-8442-bba7-75b62ac1e8ab"],
+    ["7e961c05-7db8-8aac-b52f-39540c7b5660", "8ab2bd31-2c0b-8942-9871-55a9471e0bd7"],
+];
+
+#[test]
+fn an_export_of_format_2_is_imported_whole() -> Result<()> {
+    let directory = scratch();
+    tool([&"import", &directory.path(), &in_fixtures("export-2.jsonl"), &"--json"]).json();
+    let store = crate::encryption::with_key([1; 32]).open(&directory)?;
+    check_records_of_format_2(&store, STEP_KEYS_ON_POSTGRES);
+    Ok(())
+}
+
 fn in_fixtures(name: &str) -> PathBuf {
     fixture(1).with_file_name(name)
 }
@@ -135,16 +198,20 @@ fn open_encrypted(directory: &dyn Directory) -> Result<Store> {
     })
 }
 
-/// All that format 2 added to a record.
+/// All that formats after the first added to a record.
 #[test]
-#[ignore = "run once"]
-fn write_the_encrypted_fixture() -> Result<()> {
-    let path = in_fixtures("format-2-encrypted");
+#[ignore = "run once for each new format version"]
+fn write_the_encrypted_fixture_of_this_format() -> Result<()> {
+    let path = in_fixtures(&format!("format-{FORMAT_VERSION}-encrypted"));
     assert!(!path.exists(), "a released fixture is never replaced");
     let tenant = open_encrypted(&OsDirectory::new(path))?.tenant("shop")?;
     let with_row = tenant.claim("completed", fingerprint()).label("a label");
     with_row.atomically(|tx| tx.put("accounts", "alice", "90").map(|()| "yes")).blocking()?;
     claimed(claim(&tenant, "failed")).fail("no").blocking()?;
+    internal::turn_away(claimed(claim(&tenant, "turned away"))).blocking()?;
+    complete(&tenant, "forgotten", "");
+    tenant.forget("forgotten").blocking()?;
+    tenant.run("typed", &Charge, async |_| Ok(7)).blocking().unwrap();
     let cut_off = tenant.run("given up", "book", async |attempt| {
         attempt.save_progress("half").await?;
         attempt.step("charge", async |_| Ok(7)).await?;
@@ -154,23 +221,40 @@ fn write_the_encrypted_fixture() -> Result<()> {
     tenant.reconciler().max_attempts(1).next_blocking().map(drop)
 }
 
+#[derive(Serialize)]
+struct Charge;
+
 #[test]
-fn the_encrypted_fixture_opens_whole() -> Result<()> {
-    let files = OsDirectory::read_only(in_fixtures("format-2-encrypted"));
-    let tenant = open_encrypted(&MemoryDirectory::over(files))?.tenant("shop")?;
-    let [completed, failed, given_up] =
-        ["completed", "failed", "given up"].map(|key| tenant.get(key).blocking().unwrap().unwrap());
-    assert_eq!((completed.label(), completed.result()), (Some("a label"), Some(&b"yes"[..])));
-    assert_eq!((failed.status(), failed.result()), (Status::Failed, Some(&b"no"[..])));
-    assert_eq!(tenant.table("accounts").get("alice").blocking()?.unwrap(), b"90");
-    assert_eq!(
-        (given_up.request(), given_up.progress()),
-        (Some(&b"\"book\""[..]), Some(&b"half"[..]))
-    );
-    let steps = given_up.steps().into_iter().map(|step| (step.name, step.json));
-    assert_eq!(Vec::from_iter(steps), [("charge".into(), Some("7".into())), ("mail".into(), None)]);
-    let stored = internal::Snapshot::from(given_up).0;
-    assert_eq!(stored.result_form(), Some(onceward_core::ResultForm::Typed));
-    assert!(stored.extras.unwrap().is_reported);
+fn the_encrypted_fixture_of_each_format_opens_whole() -> Result<()> {
+    for (version, mail_key) in
+        [(2, "386cfe1f-de47-8310-be56-0280d239d860"), (3, "ac4df6af-cfa9-8822-8e2e-70650edd4e64")]
+    {
+        let files = OsDirectory::read_only(in_fixtures(&format!("format-{version}-encrypted")));
+        let store = open_encrypted(&MemoryDirectory::over(files))?;
+        let tenant = store.tenant("shop")?;
+        let read = |key| tenant.get(key).blocking().unwrap().unwrap();
+        let [completed, failed, given_up] = ["completed", "failed", "given up"].map(read);
+        assert_eq!((completed.label(), completed.result()), (Some("a label"), Some(&b"yes"[..])));
+        assert_eq!((failed.status(), failed.result()), (Status::Failed, Some(&b"no"[..])));
+        assert_eq!(tenant.table("accounts").get("alice").blocking()?.unwrap(), b"90");
+        assert_eq!(given_up.request(), Some(&b"\"book\""[..]));
+        let steps = given_up.steps().into_iter().map(|step| (step.name, step.json));
+        assert_eq!(
+            Vec::from_iter(steps),
+            [("charge".into(), Some("7".into())), ("mail".into(), None)]
+        );
+        let stored = internal::Snapshot::from(given_up).0;
+        assert_eq!(stored.result_form(), Some(onceward_core::ResultForm::Typed));
+        assert!(stored.extras.unwrap().is_reported);
+        assert_eq!(resume_order(&tenant, "given up"), (7, mail_key.to_owned()));
+        if version >= 3 {
+            assert_eq!(read("turned away").status(), Status::TurnedAway);
+            let exported = store.export(None).blocking()?.records;
+            assert!(exported.iter().any(|record| record.status() == Status::Forgotten));
+            let typed = internal::Snapshot::from(read("typed")).0;
+            assert!(typed.extras.unwrap().encrypted_details.is_some());
+            assert!(tenant.run("typed", &Charge, async |_| Ok(0)).blocking().unwrap().replayed);
+        }
+    }
     Ok(())
 }

@@ -23,6 +23,7 @@ use crate::support::*;
 
 const CHARGE: &str = "/test.Payments/Charge";
 const UNPROTECTED: &str = "/test.Payments/Quote";
+const PASSING: &str = "/test.Payments/Ping";
 const ECHO: &str = "/test.Payments/Echo";
 
 type Codec = ProstCodec<String, String>;
@@ -80,7 +81,7 @@ fn serve(options: fn(IdempotencyLayer) -> IdempotencyLayer) -> SocketAddr {
     });
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = incoming.local_addr().unwrap();
-    let mut server = Server::builder().layer(options(layer).grpc([CHARGE]));
+    let mut server = Server::builder().layer(options(layer).grpc([CHARGE]).pass([PASSING, ECHO]));
     tokio::spawn(server.add_service(Payments::default()).serve_with_incoming(incoming));
     address
 }
@@ -122,10 +123,21 @@ fn cases() -> Vec<Case> {
             (call("pay"), first()),
             (with(&[("account", "bob"), ("idempotency-key", "key")]), Fresh(Code::Ok, "run 2")),
         ]),
-        (plain, vec![(Call { method: UNPROTECTED, ..call("pay") }, first()), (Call { method: UNPROTECTED, ..call("pay") }, Fresh(Code::Ok, "run 2"))]),
+        (plain, vec![
+            (Call { method: UNPROTECTED, ..call("pay") }, Refused(Code::Internal, "misconfigured")),
+            (Call { method: UNPROTECTED, ..with(&[]) }, first()),
+            (Call { method: PASSING, ..call("pay") }, Fresh(Code::Ok, "run 2")),
+            // This server has neither service, so that answer is its own.
+            (Call { method: "/grpc.health.v1.Health/Check", ..call("pay") }, Fresh(Code::Unimplemented, "")),
+            (Call { method: "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", ..call("pay") }, Fresh(Code::Unimplemented, "")),
+        ]),
         (plain, vec![(call("status 5"), Fresh(Code::NotFound, "run 1")), (call("status 5"), Replay(Code::NotFound, "run 1"))]),
-        (plain, vec![(call("status 16"), Fresh(Code::Unauthenticated, "run 1")), (call("pay"), Fresh(Code::Ok, "run 2"))]),
-        (plain, vec![(call("status 14"), Fresh(Code::Unavailable, "run 1")), (call("pay"), Fresh(Code::Ok, "run 2"))]),
+        (plain, vec![(call("status 12"), Fresh(Code::Unimplemented, "run 1")), (call("pay"), Fresh(Code::Ok, "run 2"))]),
+        (plain, vec![(call("status 14"), Fresh(Code::Unavailable, "run 1")), (call("status 14"), unknown())]),
+        (plain, vec![(call("sleep 5, status 16"), Fresh(Code::Unauthenticated, "run 1")), (call("sleep 5, status 16"), unknown())]),
+        (plain, vec![(call("sleep 5, status 8"), Fresh(Code::ResourceExhausted, "run 1")), (call("sleep 5, status 8"), unknown())]),
+        (plain, vec![(call("status 13"), Fresh(Code::Internal, "run 1")), (call("status 13"), Replay(Code::Internal, "run 1"))]),
+        (|it| it.resume(), vec![(call("status 13"), Fresh(Code::Internal, "run 1")), (call("status 13"), Fresh(Code::Internal, "run 2"))]),
         (plain, vec![(call("sleep 5, status 14"), Fresh(Code::Unavailable, "run 1")), (call("sleep 5, status 14"), unknown())]),
         (plain, vec![(call("status 4"), Fresh(Code::DeadlineExceeded, "run 1")), (call("status 4"), unknown())]),
         (plain, vec![(call("panic 1"), unknown()), (call("panic 1"), unknown())]),

@@ -32,6 +32,10 @@ struct Server {
 }
 
 impl Backend for Server {
+    fn encrypts(&self) -> bool {
+        false
+    }
+
     fn swap(&self, swap: Swap, caller: Caller) -> Submitted {
         self.swaps.fetch_add(1, SeqCst);
         let is_takeover = matches!(swap.expect, Expect::Version(_));

@@ -11,6 +11,7 @@ mod closing;
 mod consumer;
 mod damage;
 mod disk_faults;
+mod doubt;
 mod drill;
 mod encryption;
 mod errors;

@@ -3,16 +3,20 @@
 use std::task::Poll;
 use std::time::Duration;
 
-use onceward::{Policy, Quota, Store, Work};
-use onceward_testkit::{claimed, poll_once};
+use onceward::{Policy, Quota, Store, Tenant, Work};
+use onceward_testkit::{claimed, fingerprint, poll_once};
 
 use crate::support::*;
+
+fn abandon(tenant: &Tenant, key: &str) {
+    drop(tenant.claim(key, fingerprint()).store_request("pay").blocking());
+}
 
 #[tokio::test]
 async fn a_call_that_is_dropped_at_any_await_loses_no_report() {
     for polls in 1..=4 {
         let tenant = embedded(Store::builder()).tenant("shop").unwrap();
-        drop(claim(&tenant, "key"));
+        abandon(&tenant, "key");
         let mut reconciler = tenant.reconciler().max_attempts(1);
         let mut call = Box::pin(reconciler.next());
         let early = (0..polls).find_map(|_| {
@@ -33,7 +37,7 @@ async fn a_call_that_is_dropped_at_any_await_loses_no_report() {
 fn a_tenant_at_its_quota_keeps_no_other_tenants_key_waiting() {
     let store = in_memory(Store::builder());
     for name in ["full", "other"] {
-        drop(claim(&store.tenant(name).unwrap(), "key"));
+        abandon(&store.tenant(name).unwrap(), "key");
     }
     store.set_policy("full", Policy::new().quota(Quota::new().open_claims(1))).unwrap();
     let _held = claimed(claim(&store.tenant("full").unwrap(), "held"));
@@ -45,7 +49,7 @@ fn a_tenant_at_its_quota_keeps_no_other_tenants_key_waiting() {
 #[tokio::test]
 async fn an_attempt_that_outlives_its_claim_does_not_count_against_the_concurrency() {
     let tenant = in_memory(Store::builder()).tenant("shop").unwrap();
-    ["first", "second"].into_iter().for_each(|key| drop(claim(&tenant, key)));
+    ["first", "second"].into_iter().for_each(|key| abandon(&tenant, key));
     let mut reconciler = tenant.reconciler().backoff(Duration::ZERO, HOUR).concurrency(1);
     let mut attempts = Vec::new();
     for _ in 0..2 {

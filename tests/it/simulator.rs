@@ -61,7 +61,9 @@ fn a_fault_at_every_io_operation_breaks_no_guarantee() {
 fn a_whole_service_has_each_effect_once_and_replays_its_first_answer() {
     let mut total = stack::Counts::default();
     (0..500).for_each(|seed| total += stack::run_seed(seed));
-    assert!(total.effects > 1000 && total.resumed_effects > 50 && total.replays > 500, "{total:?}");
+    let stack::Counts { effects, deduplicated, later_attempts, replays, doubts, losses } = total;
+    let counts = [effects, deduplicated, later_attempts, replays, doubts, losses];
+    assert!(counts.iter().all(|&count| count > 200), "{total:?}");
 }
 
 #[test]

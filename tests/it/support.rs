@@ -48,6 +48,13 @@ pub fn result_of(tenant: &Tenant, key: impl AsRef<[u8]>) -> Option<Vec<u8>> {
     tenant.get(key).blocking().unwrap().and_then(|record| record.result().map(Vec::from))
 }
 
+/// The record as a release of format 1 would have stored it.
+pub fn as_format_1(record: onceward::Record) -> onceward::Record {
+    let mut snapshot = internal::Snapshot::from(record);
+    snapshot.0.version.token = snapshot.0.version.token.as_format_1();
+    snapshot.into()
+}
+
 /// Completes numbered keys, many at a time.
 pub fn fill(tenant: &Tenant, keys: std::ops::Range<u64>, result: &[u8]) {
     for first in keys.clone().step_by(2000) {

@@ -140,9 +140,12 @@ fn a_record_with_a_format_1_fingerprint_still_replays_whoever_finished_it() {
     let (elsewhere, store) = (new_key().0, Store::in_memory().unwrap());
     let keys @ [finished, reconciled] = &[new_key().1, new_key().1];
     claimed(elsewhere.claim(finished, old).blocking()).complete("7").blocking().unwrap();
-    drop(elsewhere.claim(reconciled, old).blocking());
+    drop(elsewhere.claim(reconciled, old).store_request("{}").blocking());
     for key in keys {
-        store.import(elsewhere.get(key).blocking().unwrap()).blocking().unwrap();
+        store
+            .import(elsewhere.get(key).blocking().unwrap().map(crate::support::as_format_1))
+            .blocking()
+            .unwrap();
     }
     let work = store.reconciler().backoff(Duration::ZERO, Duration::ZERO).next_blocking();
     let Ok(Work::Finish(claim)) = work else { panic!("{work:?}") };

@@ -23,11 +23,12 @@ fn start(data: &Path, flags: &[&str]) -> (Process, Client, Lines<BufReader<Child
 
 /// An event and its signature. Each delivery's metadata differs.
 fn sign(delivery: u32, secret: &str) -> (String, String) {
+    // From the sixth on, they are of a second event for the same payment.
     let event = serde_json::json!({
-        "id": "evt_1",
+        "id": if delivery < 6 { "evt_1" } else { "evt_2" },
         "type": "payment_intent.succeeded",
         "pending_webhooks": delivery,
-        "data": {"object": {"amount": 1000}},
+        "data": {"object": {"id": "pi_1", "amount": 1000}},
     });
     let script = "const [payload, secret] = process.argv.slice(1);
         process.stdout.write(require('stripe')('sk_test').webhooks.generateTestHeaderString({payload, secret}))";
@@ -68,6 +69,7 @@ async fn a_stripe_event_takes_effect_once_through_a_500_a_kill_and_concurrent_de
     let answers = [third, fourth, deliver(client, fifth).await].map(Option::unwrap);
     assert_eq!(answers.each_ref().map(|answer| answer.status), [200; 3]);
     assert_eq!(answers.iter().filter(|answer| answer.is_replay()).count(), 2);
+    assert_eq!(deliver(client, sign(6, SECRET)).await.unwrap().status, 200);
     assert_eq!(client.send(Request::get("/balance"), "").await.json(), 1000);
     drop(service);
     assert_eq!(lines.count(), 1, "the handler ran once after the restart");

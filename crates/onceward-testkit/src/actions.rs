@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
 use onceward::{ErrorKind, ManualClock, Record, Resolution, Result, Store, internal};
-use onceward_engine::{Config, Progress, Step, Threads, format_version};
+use onceward_engine::{Config, FORMAT_VERSION, Progress, Step, Threads, format_version};
 
 use crate::damage::finish;
 use crate::disk::{Fault, SimDisk};
@@ -217,7 +217,7 @@ pub fn migration() -> u64 {
             drop(bench.open(&disk));
             disk.power_cut();
             assert!(
-                format_version(&disk) == Some(2)
+                format_version(&disk) == Some(FORMAT_VERSION)
                     || disk.contents("archive") == old_files["archive"]
             );
         }
@@ -231,7 +231,7 @@ pub fn migration() -> u64 {
             // Format 1 wipes a directory that lacks these names.
             let now = files(disk);
             assert!(now.contains_key("journal") && now.contains_key("archive"));
-            if format_version(&disk.fork()) == Some(2) {
+            if format_version(&disk.fork()) == Some(FORMAT_VERSION) {
                 crash_again(disk);
             } else {
                 assert!(

@@ -45,3 +45,21 @@ impl Dice {
         options[self.below(options.len())]
     }
 }
+
+/// Options whose weights are drawn once for a run, so that different runs stress different things.
+pub struct Weighted<T>(Vec<T>);
+
+impl<T: Copy> Weighted<T> {
+    /// A run may leave any of the `optional` ones out.
+    pub fn draw(dice: &mut Dice, needed: &[T], optional: &[T]) -> Self {
+        let least = needed.iter().map(|it| (it, 1)).chain(optional.iter().map(|it| (it, 0)));
+        let weighted =
+            least.flat_map(|(&it, least)| std::iter::repeat_n(it, 2 * least + dice.below(4)));
+        Self(weighted.collect())
+    }
+
+    /// One of them.
+    pub fn pick(&self, dice: &mut Dice) -> T {
+        dice.pick(&self.0)
+    }
+}

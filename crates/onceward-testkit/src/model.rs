@@ -108,6 +108,8 @@ impl View {
 pub struct Key {
     view: Option<View>,
     holder: Option<(Ask, Option<SystemTime>)>,
+    /// The longest that any attempt asked for.
+    ttl: Duration,
 }
 
 impl Key {
@@ -144,6 +146,7 @@ impl Key {
                 return Heard::Replay(status, bytes.unwrap_or_default());
             }
         };
+        self.ttl = if attempt == 1 { ask.ttl } else { self.ttl.max(ask.ttl) };
         let fingerprint = Some(ask.fingerprint);
         self.view = Some(View {
             status: Status::InProgress,
@@ -168,8 +171,8 @@ impl Key {
             view.bytes = Some(bytes.clone());
         }
         match deed {
-            Deed::Complete(_) => self.settle(Status::Completed, now + ask.ttl),
-            Deed::Fail(_) => self.settle(Status::Failed, now + ask.ttl),
+            Deed::Complete(_) => self.settle(Status::Completed, now + self.ttl),
+            Deed::Fail(_) => self.settle(Status::Failed, now + self.ttl),
             Deed::Progress(_) | Deed::Renew => {
                 self.holder = Some((ask, ask.lease.map(|lease| now + lease)))
             }
@@ -180,11 +183,11 @@ impl Key {
     }
 
     /// Has an operator settle it: with a success, or by forgetting it.
-    pub fn resolve(&mut self, result: Option<(Vec<u8>, Duration)>, now: SystemTime) {
+    pub fn resolve(&mut self, result: Option<Vec<u8>>, now: SystemTime) {
         match (result, &mut self.view) {
-            (Some((bytes, ttl)), Some(view)) => {
+            (Some(bytes), Some(view)) => {
                 view.bytes = Some(bytes);
-                self.settle(Status::Completed, now + ttl);
+                self.settle(Status::Completed, now + self.ttl);
             }
             _ => *self = Self::default(),
         }

@@ -191,14 +191,6 @@ fn forget_asks_first_and_takes_only_a_finished_key() {
 }
 
 #[test]
-fn an_export_for_format_1_has_no_field_that_format_1_lacks() {
-    let scene = Scene::with_each_form();
-    let has_new_field = |line: &Value| ["label", "request"].iter().any(|it| line.get(it).is_some());
-    assert_eq!(scene.run("export").json().into_iter().filter(has_new_field).count(), 4);
-    assert_eq!(scene.run("export,--format-1").json().into_iter().filter(has_new_field).count(), 0);
-}
-
-#[test]
 fn a_listing_shows_the_keys_that_steps_sent_and_such_work_is_not_forgotten_in_bulk() {
     let scene = Scene::with_each_form();
     let listed = scene.run("list,--unfinished,--form,typed,--json").json().remove(0);

@@ -133,3 +133,57 @@ fn an_import_with_no_good_line_creates_no_store() {
     tool([&"import", &new, &"/dev/null", &"--json"]).json();
     Store::builder().create(false).open(&new).unwrap();
 }
+
+#[test]
+fn table_rows_are_left_behind_only_on_request() {
+    let scene = Scene::new();
+    let tenant = scene.open(Store::builder()).tenant("bank").unwrap();
+    let open_account = tenant.claim("open", onceward_testkit::fingerprint());
+    open_account
+        .atomically(|tx| tx.put("accounts", "alice", "90").map(|()| ""))
+        .blocking()
+        .unwrap();
+    drop(tenant);
+    let piped = tool([&"export", &scene.store]);
+    piped.assert_failed(2, "--without-tables");
+    std::fs::write(scene.path("piped"), piped.out).unwrap();
+    assert_eq!(tool([&"import", &scene.path("copy"), &scene.path("piped")]).code, 7);
+    assert_eq!(tool([&"export", &scene.store, &"--without-tables"]).json().len(), 5);
+}
+
+#[test]
+fn an_export_carries_all_that_decides_a_retry() {
+    #[derive(serde::Serialize)]
+    struct Charge;
+    #[derive(serde::Serialize)]
+    struct Refund;
+    for builder in [Store::builder(), crate::encryption::with_key([1; 32])] {
+        let root = scratch();
+        let [from, file, to] = ["from", "file", "to"].map(|name| root.path().join(name));
+        let shop = |path| builder.clone().open(path).unwrap().tenant("shop").unwrap();
+        let tenant = shop(&from);
+        let cents = serde_json::json!({"cents": 10});
+        tenant.run("exact", &cents, async |_| Ok(())).blocking().unwrap();
+        let cut_off = tenant.run("in doubt", &Charge, async |_| Err::<(), _>("down".into()));
+        cut_off.ttl(72 * HOUR).blocking().unwrap_err();
+        let sent = tenant.get("in doubt").blocking().unwrap().unwrap().downstream_key().unwrap();
+        let forgotten = claimed(claim(&tenant, "forgotten"));
+        let outdated = forgotten.downstream_key();
+        forgotten.complete("").blocking().unwrap();
+        tenant.forget("forgotten").blocking().unwrap();
+        drop(tenant);
+        tool([&"export", &from, &file, &"--json"]).json();
+        tool([&"import", &to, &file, &"--json"]).json();
+
+        let tenant = shop(&to);
+        let with_null = serde_json::json!({"cents": 10, "note": null});
+        assert!(tenant.run("exact", &with_null, async |_| Ok(())).blocking().is_err());
+        assert_ne!(claimed(claim(&tenant, "forgotten")).downstream_key(), outdated);
+        assert_eq!(tenant.get("in doubt").blocking().unwrap().unwrap().expires_at(), None);
+        assert!(tenant.run("in doubt", &Refund, async |_| Ok(())).resume().blocking().is_err());
+        let resumed = tenant.run("in doubt", &Charge, async |attempt| Ok(attempt.downstream_key()));
+        assert_eq!(resumed.resume().blocking().unwrap().value, sent);
+        let finished = tenant.get("in doubt").blocking().unwrap().unwrap();
+        assert_eq!(finished.expires_at(), Some(finished.status_since() + 72 * HOUR));
+    }
+}

@@ -33,6 +33,10 @@ async fn handle(
         .header("set-cookie", "session=1");
     match path.split('/').collect::<Vec<_>>()[1..] {
         ["status", status] => response = response.status(status),
+        ["passed-on", status] => {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            response = response.status(status);
+        }
         ["status-once", status] if run == 1 => response = response.status(status),
         ["released"] => response = response.status(400).extension(Disposition::Release),
         ["panic-once"] if run == 1 => panic!("as the test asked"),

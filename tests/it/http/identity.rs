@@ -103,7 +103,8 @@ async fn a_record_with_a_format_1_fingerprint_still_replays() {
             elsewhere.tenant("alice").unwrap().claim("key", [old, hooked][has_hook as usize]);
         let response = onceward_http::encode_response(&http::Response::new("old"));
         claimed(claim.await).complete(response).await.unwrap();
-        store.import(elsewhere.export(None).await.unwrap().records).await.unwrap();
+        let records = elsewhere.export(None).await.unwrap().records;
+        store.import(records.into_iter().map(crate::support::as_format_1)).await.unwrap();
 
         let layer = layer_on(&store);
         let layer = if has_hook { layer.fingerprint(with_header) } else { layer };

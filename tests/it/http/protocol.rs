@@ -70,10 +70,15 @@ fn cases() -> Vec<Case> {
             (anonymous("/", "key"), "", Refused(401, "no-tenant")), (to("/"), "", first()),
             (anonymous("/", "key").header("authorization", "Bearer sk_bob"), "", Fresh(200, "run 2")),
         ]),
-        case("other methods pass", plain, [(to("/").method("PUT"), "a", Fresh(200, "run 1, attempt 0: a")), (to("/").method("PUT"), "", Fresh(200, "run 2"))]),
+        case("a GET passes", plain, [(to("/").method("GET"), "a", Fresh(200, "run 1, attempt 0: a")), (to("/").method("GET"), "", Fresh(200, "run 2"))]),
+        case("a PUT honours a key", plain, [(to("/").method("PUT"), "", first()), (to("/").method("PUT"), "", again()), (keyless().method("PUT"), "", Fresh(200, "run 2, attempt 0"))]),
+        case("a DELETE honours a key", plain, [(to("/").method("DELETE"), "", first()), (to("/").method("DELETE"), "", again()), (keyless().method("DELETE"), "", Fresh(200, "run 2, attempt 0"))]),
         case("an optional key", |it| it.key_optional(), [(keyless(), "", first()), (keyless(), "", Fresh(200, "run 2"))]),
         case("a refusal replays", plain, [(to("/status/402"), "", Fresh(402, "run 1")), (to("/status/402"), "", Replay(402, "run 1"))]),
-        case("a 429 releases", plain, [(to("/status/429"), "", Fresh(429, "run 1")), (to("/"), "", Fresh(200, "run 2, attempt 1"))]),
+        case("a 405 releases", plain, [(to("/status/405"), "", Fresh(405, "run 1")), (to("/"), "", Fresh(200, "run 2, attempt 1"))]),
+        case("a 429 is turned away", plain, [(to("/status/429"), "", Fresh(429, "run 1")), (to("/status/429"), "", unknown())]),
+        case("a 429 after a wait", plain, [(to("/passed-on/429"), "", Fresh(429, "run 1")), (to("/passed-on/429"), "", unknown())]),
+        case("a 307 after a wait", plain, [(to("/passed-on/307"), "", Fresh(307, "run 1")), (to("/passed-on/307"), "", unknown())]),
         case("a handler releases", plain, [(to("/released"), "", Fresh(400, "run 1")), (to("/"), "", Fresh(200, "run 2"))]),
         case("a 504 is in doubt", plain, [(to("/status/504"), "", Fresh(504, "run 1")), (to("/status/504"), "", unknown())]),
         case("a panic is in doubt", plain, [(to("/panic-once"), "", unknown()), (to("/panic-once"), "", unknown())]),
@@ -121,6 +126,14 @@ fn cases() -> Vec<Case> {
             (event("/status-once/500"), "try 3", Replay(200, "run 2")), (event("/other"), "", reused()),
         ]),
         case("a webhook after a 400", webhook, [(event("/status-once/400"), "", Fresh(400, "run 1")), (event("/status-once/400"), "", Fresh(200, "run 2"))]),
+        case("a webhook after a panic", webhook, [(event("/panic-once"), "", unknown()), (event("/panic-once"), "", unknown())]),
+        case("a webhook that resumes", |it| webhook(it).resume(), [(event("/panic-once"), "", unknown()), (event("/panic-once"), "", Fresh(200, "run 2, attempt 2"))]),
+        case("a webhook at a wrong path", webhook, [(event("/status/404"), "", Fresh(404, "run 1")), (event("/"), "", Fresh(200, "run 2, attempt 1"))]),
+        case("a webhook at another's path", webhook, [(event("/passed-on/400"), "", Fresh(400, "run 1")), (event("/"), "", Fresh(200, "run 2"))]),
+        case("a webhook from Svix", webhook, [
+            (keyless().header("svix-id", "msg_1"), "", first()), (event("/"), "", again()),
+            (event("/").header("svix-id", "msg_2"), "", Refused(400, "invalid-key")),
+        ]),
         case("a webhook with a large response", |it| webhook(it).max_response_bytes(3), [(event("/"), "", first()), (event("/"), "", Replay(200, ""))]),
         case("a key hook that fails", |it| it.key_from(|_, _| Err("no".into())), [(to("/"), "", broken())]),
         case("a key hook that panics", |it| it.key_from(|_, _| panic!()), [(to("/"), "", broken())]),
@@ -133,6 +146,7 @@ fn cases() -> Vec<Case> {
         ]),
         case("a classifier that panics", |it| it.classify(|_| panic!()), [(to("/"), "", unknown()), (to("/"), "", unknown())]),
         case("a redaction that fails", |it| it.redact(|_| Err("no".into())), [(to("/"), "", unknown()), (to("/"), "", unknown())]),
+        case("a redaction that fails, and resuming", |it| it.redact(|_| Err("no".into())).resume(), [(to("/"), "", unknown()), (to("/"), "", Refused(500, "response-not-stored"))]),
         case("a redaction that panics", |it| it.redact(|_| panic!()), [(to("/"), "", unknown()), (to("/"), "", unknown())]),
     ]
 }
@@ -211,6 +225,18 @@ async fn retry_after_grows_with_the_work_and_problems_say_whether_a_retry_helps(
         }
         assert_eq!(client.send(to("/other"), "").await.json()["retryable"], false);
         assert_eq!(client.send(post("/", "new"), "").await.json()["retryable"], true);
+    }
+}
+
+/// Amazon SNS delivers again only after a 5xx or a 429.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_delivery_of_an_event_in_progress_is_asked_to_come_again() {
+    for framework in FRAMEWORKS {
+        let (client, runs) = framework.serve(webhook(layer()), None).await;
+        let event = || http::Request::post("/sleep/60000").header("webhook-id", "msg_1");
+        let _running = tokio::spawn(client.try_send(event(), ""));
+        eventually(|| runs.count() == 1);
+        client.send(event(), "").await.assert_problem(503, "in-progress");
     }
 }
 

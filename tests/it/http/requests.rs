@@ -52,8 +52,11 @@ fn fingerprints_are_frozen() {
 async fn other_methods_pass_through() {
     for version in VERSIONS {
         let (client, runs) = serve(version, layer(), numbered).await;
-        for method in [Method::GET, Method::PUT, Method::DELETE, Method::PUT] {
+        for method in [Method::GET, Method::OPTIONS] {
             client.send(anonymous("/", "key").method(method), "").await.assert_fresh(200);
+        }
+        for method in [Method::PUT, Method::DELETE] {
+            client.send(Request::post("/").method(method), "").await.assert_fresh(200);
         }
         let patch = async || client.send(post("/", "key").method(Method::PATCH), "").await;
         let first = patch().await;

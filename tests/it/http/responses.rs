@@ -53,7 +53,9 @@ async fn the_status_decides_what_becomes_of_the_key() {
         let expected = [
             (&[200, 201, 303][..], Some(Status::Completed)),
             (&[400, 402, 404, 409, 500, 502], Some(Status::Failed)),
-            (&[307, 401, 405, 415, 425, 429, 503], None),
+            (&[307, 405, 415], None),
+            (&[401, 425, 429, 503], Some(Status::TurnedAway)),
+            (&[408, 504], Some(Status::Abandoned)),
         ];
         for (statuses, stored) in expected {
             for &status in statuses {
@@ -62,6 +64,10 @@ async fn the_status_decides_what_becomes_of_the_key() {
                 let record = store.tenant("alice").unwrap().get(&path).await.unwrap();
                 assert_eq!(record.map(|record| record.status()), stored, "{status}");
                 let retry = client.send(post(&path, &path), "").await;
+                if matches!(stored, Some(Status::TurnedAway | Status::Abandoned)) {
+                    retry.assert_problem(500, "outcome-unknown");
+                    continue;
+                }
                 assert_eq!(
                     (retry.status, retry.is_replay(), retry.body == first.body),
                     (status, stored.is_some(), stored.is_some())

@@ -113,3 +113,45 @@ async fn a_row_locked_by_a_callers_transaction_holds_up_no_other_claim() {
     transaction.commit().await.unwrap();
     assert_eq!(result_of(&other, "20").unwrap(), b"paid");
 }
+
+#[tokio::test]
+#[ignore = "needs servers"]
+async fn a_batch_that_is_dropped_just_after_its_handler_stores_every_result() {
+    for server in [Server::Postgres, Server::Redis] {
+        let timeout = Duration::from_secs(20);
+        let store = server.connect_with_lease(
+            &server.url(),
+            &namespace(),
+            Store::builder(),
+            timeout,
+            timeout,
+        );
+        let store = store.await.unwrap();
+        let (tenant, handled) = (store.tenant("shop").unwrap(), tokio::sync::Notify::new());
+        let batch = tenant.run_many((0..3000).map(|it| (it.to_string(), it)), async |new| {
+            handled.notify_one();
+            Vec::from_iter(new.into_iter().map(|(it, _)| Ok(it)))
+        });
+        tokio::select! { biased; () = handled.notified() => {}, _ = batch.into_future() => {} }
+        eventually(|| store.stats().blocking().unwrap().usage.open_claims == 0);
+        let stats = store.stats().await.unwrap();
+        assert_eq!((stats.usage.keys, stats.keys_in_doubt), (3000, 0), "{server:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn postgres_counts_each_key_that_expires_in_doubt() {
+    let short = Duration::from_millis(200);
+    let builder = Store::builder().ttl(short).abandoned_ttl(short).background_sweep(false);
+    let store = Server::Postgres.open(&namespace(), builder);
+    let tenant = store.tenant("shop").unwrap();
+    complete(&tenant, "finished", "");
+    for key in ["swept", "replaced"] {
+        drop(claimed(claim(&tenant, key)));
+    }
+    eventually(|| store.stats().blocking().unwrap().usage.keys == 0);
+    let _held = claimed(claim(&tenant, "replaced"));
+    assert_eq!(store.sweep().blocking().unwrap(), 2);
+    assert_eq!(store.stats().blocking().unwrap().doubts_expired, 2);
+}

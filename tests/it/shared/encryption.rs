@@ -65,18 +65,47 @@ async fn a_result_in_the_callers_own_transaction_is_encrypted() {
     assert_eq!(secret.found_in(variable("ONCEWARD_SERVERS")), "");
 }
 
-/// A row of body version 2 is one that replicas of format 1 answer with `NewerFormat`.
+#[test]
+#[ignore = "needs servers"]
+fn a_table_or_prefix_that_encrypts_refuses_clear_text_until_that_is_stopped() {
+    for server in SERVERS {
+        let (name, other) = (namespace(), namespace());
+        let import = |file: &Path| tool([&"import", &server.url(), &file, &"--namespace", &name]);
+        let open = |builder| {
+            let store = server.open(&name, builder);
+            // A claim that was just dropped may still be on its way to the server.
+            eventually(|| store.stats().blocking().unwrap().usage.open_claims == 0);
+            store
+        };
+        assert_clear_text_is_refused(open, import);
+        assert_encrypting_can_be_stopped(|builder| server.open(&other, builder));
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_running_replica_without_keys_finds_out_that_the_store_has_begun_to_encrypt() {
+    let replicas = SERVERS.map(|server| {
+        let name = namespace();
+        (server.open(&name, Store::builder()), server.open(&name, with_key(EARLIER)))
+    });
+    for (keyless, _) in &replicas {
+        eventually(|| claim(&keyless.tenant("shop").unwrap(), namespace()).is_err());
+    }
+}
+
+/// Earlier releases answer a row of body version 3 with `NewerFormat`, and run nothing.
 #[tokio::test]
 #[ignore = "needs servers"]
 async fn only_a_row_that_uses_something_new_has_a_new_body_version() {
     let defaults = Store::builder;
     for (builder, version) in
-        [(defaults(), 1), (defaults().labels(true), 2), (with_key(EARLIER), 2)]
+        [(defaults(), 1), (defaults().labels(true), 3), (with_key(EARLIER), 3)]
     {
         let name = namespace();
         let tenant = Server::Postgres.open(&name, builder).tenant("shop").unwrap();
         tenant.run("order", &1, async |_| Ok(2)).operation("pay").await.unwrap();
-        let query = format!("SELECT get_byte(record, 0) FROM {name}");
+        let query = format!("SELECT get_byte(record, 0) FROM {name} WHERE get_byte(id, 1) > 0");
         let row = postgres::client().await.query_one(&query, &[]).await.unwrap();
         assert_eq!(row.get::<_, i32>(0), version);
     }

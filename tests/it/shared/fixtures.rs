@@ -6,6 +6,8 @@ use onceward_testkit::recovered;
 
 use super::postgres::client;
 use super::*;
+use crate::encryption::with_key;
+use crate::fixtures::{STEP_KEYS_ON_POSTGRES, check_records_of_format_2};
 use crate::support::*;
 
 fn check_format_1(store: &Store) {
@@ -23,23 +25,19 @@ fn check_format_1(store: &Store) {
     assert_eq!(result_of(&tenant, "imported").unwrap(), b"old");
 }
 
-#[tokio::test]
-#[ignore = "needs servers"]
-async fn postgres_rows_of_format_1_are_read_by_both_drivers() {
-    for server in [Server::Postgres, Server::Sqlx] {
-        let (name, dump) = (namespace(), include_str!("../../fixtures/shared-1/postgres.sql"));
-        client().await.batch_execute(&dump.replace("onceward_records", &name)).await.unwrap();
-        check_format_1(&server.open(&name, Store::builder()));
-    }
+fn load_into_postgres(dump: &str) -> String {
+    let name = namespace();
+    let load =
+        async { client().await.batch_execute(&dump.replace("onceward_records", &name)).await };
+    APPLICATION.block_on(load).unwrap();
+    name
 }
 
-#[test]
-#[ignore = "needs servers"]
-fn redis_values_of_format_1_are_read() {
+/// Each line is a key, its expiry, and its value in base64.
+fn load_into_redis(lines: &str) -> String {
     let name = namespace();
     let mut server = redis::Client::open(Server::Redis.url()).unwrap().get_connection().unwrap();
-    // Each line is a key, its expiry, and its value in base64.
-    for line in include_str!("../../fixtures/shared-1/redis.txt").lines() {
+    for line in lines.lines() {
         let [key, expires_ms, value] = Vec::from_iter(line.split(' '))[..] else {
             panic!("{line}")
         };
@@ -52,5 +50,48 @@ fn redis_values_of_format_1_are_read() {
             .exec(&mut server)
             .unwrap();
     }
+    name
+}
+
+const POSTGRES_2: &str = include_str!("../../fixtures/shared-2/postgres.sql");
+const REDIS_2: &str = include_str!("../../fixtures/shared-2/redis.txt");
+
+#[test]
+#[ignore = "needs servers"]
+fn postgres_rows_of_each_format_are_read_by_both_drivers() {
+    for server in [Server::Postgres, Server::Sqlx] {
+        let name = load_into_postgres(include_str!("../../fixtures/shared-1/postgres.sql"));
+        check_format_1(&server.open(&name, Store::builder()));
+        let store = server.open(&load_into_postgres(POSTGRES_2), with_key([1; 32]));
+        check_records_of_format_2(&store, STEP_KEYS_ON_POSTGRES);
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn redis_values_of_each_format_are_read() {
+    let name = load_into_redis(include_str!("../../fixtures/shared-1/redis.txt"));
     check_format_1(&Server::Redis.open(&name, Store::builder()));
+    let step_keys = [
+        ["c1f8f1bd-0a22-8153-890f-742389e30e13", "8c069ebd-1797-85e6-a5a2-5da7793a4f22"],
+        ["e8df28c4-5622-8380-bed6-d89d4e34c35c", "b6d47398-a3bd-8909-8249-443d4b583782"],
+    ];
+    let store = Server::Redis.open(&load_into_redis(REDIS_2), with_key([1; 32]));
+    check_records_of_format_2(&store, step_keys);
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn keys_in_doubt_of_format_2_lose_their_expiry() {
+    let names = [
+        (Server::Postgres, load_into_postgres(POSTGRES_2)),
+        (Server::Redis, load_into_redis(REDIS_2)),
+    ];
+    for store in names.map(|(server, name)| server.open(&name, with_key([1; 32]))) {
+        for tenant in ["plain", "encrypted"].map(|name| store.tenant(name).unwrap()) {
+            let read = || tenant.get("steps").blocking().unwrap().unwrap();
+            eventually(|| read().expires_at().is_none());
+            assert_eq!(read().steps().len(), 2);
+        }
+    }
 }

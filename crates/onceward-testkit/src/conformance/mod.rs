@@ -5,8 +5,12 @@
 
 pub mod batches;
 pub mod claims;
+pub mod doubt;
+pub mod moving;
 pub mod records;
 pub mod recovery;
+pub mod statuses;
+pub mod steps;
 
 use std::time::Duration;
 
@@ -51,6 +55,26 @@ macro_rules! conformance_tests {
             recovery::reconcilers_share_the_keys_and_finish_them,
             recovery::a_reconciler_backs_off_and_gives_up_once,
             recovery::only_a_finished_key_is_forgotten,
+            doubt::a_key_in_doubt_never_expires,
+            doubt::whoever_finishes_a_key_keeps_its_claims_ttl,
+            doubt::downstream_keys_are_the_same_in_a_store_that_has_lost_the_key,
+            doubt::only_a_forgotten_key_gets_other_downstream_keys,
+            doubt::a_request_of_another_type_is_neither_replayed_nor_a_mismatch,
+            doubt::a_reconciler_takes_only_keys_with_a_stored_request,
+            doubt::work_whose_value_cannot_be_stored_runs_once,
+            statuses::a_status_that_is_passed_on_leaves_the_key_in_doubt,
+            statuses::an_error_while_a_step_is_open_leaves_the_key_in_doubt_with_its_steps,
+            statuses::a_key_that_is_turned_away_raises_no_alert_and_ends_no_doubt,
+            statuses::a_webhook_runs_again_after_an_error_and_not_after_a_time_out,
+            statuses::nobody_stores_a_result_that_the_keys_reader_cannot_replay,
+            steps::a_fallback_is_taken_again,
+            steps::nested_steps_recover,
+            steps::joined_branches_recover_and_a_failed_one_runs_again,
+            steps::a_race_has_the_same_winner,
+            steps::a_second_call_of_a_running_step_is_refused_before_its_work,
+            steps::a_steps_refusal_does_not_finish_a_key_while_another_step_is_open,
+            moving::an_imported_fingerprint_matches_only_what_it_matched_before,
+            moving::a_second_copy_replaces_the_first_copy_of_unfinished_work,
             records::tenants_and_odd_keys_stay_apart,
             records::a_tenant_stops_at_its_quota,
             records::keys_in_doubt_are_counted_until_they_are_settled,

@@ -67,12 +67,12 @@ pub fn changed_and_repeated_steps_are_refused(open: Open<'_>) {
     );
 }
 
-fn eager(tenant: &Tenant) -> Reconciler {
+pub(super) fn eager(tenant: &Tenant) -> Reconciler {
     tenant.reconciler().backoff(Duration::ZERO, Duration::ZERO).interval(Duration::ZERO)
 }
 
 /// Gives it time for a few listings.
-fn finds_nothing(reconciler: &mut Reconciler) -> bool {
+pub(super) fn finds_nothing(reconciler: &mut Reconciler) -> bool {
     let mut next = Box::pin(reconciler.next());
     (0..60).all(|_| {
         thread::sleep(Duration::from_millis(5));
@@ -80,7 +80,7 @@ fn finds_nothing(reconciler: &mut Reconciler) -> bool {
     })
 }
 
-fn next_claim(reconciler: &mut Reconciler) -> Claim {
+pub(super) fn next_claim(reconciler: &mut Reconciler) -> Claim {
     match reconciler.next_blocking().unwrap() {
         Work::Finish(claim) => claim,
         Work::GivenUp(record) => panic!("{record:?} was given up"),
@@ -126,7 +126,7 @@ pub fn reconcilers_share_the_keys_and_finish_them(open: Open<'_>) {
 
 pub fn a_reconciler_backs_off_and_gives_up_once(open: Open<'_>) {
     let tenant = open(Store::builder()).tenant("shop").unwrap();
-    drop(claimed(claim(&tenant, "key")));
+    drop(claimed(tenant.claim("key", fingerprint()).store_request("pay").blocking()));
     assert!(finds_nothing(&mut eager(&tenant).backoff(LONG, LONG)));
     let mut reconciler = eager(&tenant).backoff(SHORT, LONG).max_attempts(3);
     for pause in [SHORT, 2 * SHORT] {

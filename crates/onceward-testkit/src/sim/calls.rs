@@ -193,8 +193,7 @@ impl Sim {
             let future = self
                 .store()
                 .resolve(&record, result.clone().map_or(Resolution::Forget, Resolution::Complete));
-            let ((), moment) = self.keys[key]
-                .apply(|state| state.key.resolve(result.map(|bytes| (bytes, STORE_TTL)), now));
+            let ((), moment) = self.keys[key].apply(|state| state.key.resolve(result, now));
             let call =
                 self.poll(Call { key, moment, kind: Kind::Deed(true, future.into_future()) });
             self.background(Step::Deferred);
