@@ -15,6 +15,11 @@ groups:
         labels: {severity: page}
         annotations:
           summary: A client is retrying a key in doubt. See "Keys in doubt" in the runbook.
+      - alert: OncewardDoubtExpired
+        expr: increase(onceward_doubts_expired_total[10m]) > 0
+        labels: {severity: ticket}
+        annotations:
+          summary: A key expired before it was settled, so a retry runs its work again. The log names it.
       - alert: OncewardResultNotStored
         expr: increase(onceward_results_not_stored_total[10m]) > 0
         labels: {severity: page}
