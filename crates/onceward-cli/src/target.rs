@@ -189,6 +189,7 @@ fn connect(url: &str, location: &Location, access: Access, store: Builder) -> Re
             .map_err(|error| Exit::Usage.because(format!("cannot read {path:?}: {error}")))
     };
     let roots = location.root_certificates.as_deref().map(read).transpose()?.into_iter();
+    let url = &*with_password_from_environment(url);
     let namespace = location.namespace.iter();
     let connecting = if url.starts_with("postgres") {
         let builder =
@@ -207,4 +208,56 @@ fn connect(url: &str, location: &Location, access: Access, store: Builder) -> Re
         namespace.fold(builder, |builder, prefix| builder.prefix(prefix)).connect()
     };
     Ok(connecting.blocking()?)
+}
+
+/// Adds the password that the server's own client would use, unless the URL has one. Other users of
+/// the machine can read the tool's arguments, but not its environment.
+fn with_password_from_environment(url: &str) -> String {
+    let names: &[&str] = if url.starts_with("postgres") {
+        &["PGPASSWORD"]
+    } else {
+        &["VALKEYCLI_AUTH", "REDISCLI_AUTH"]
+    };
+    let password = names.iter().filter_map(std::env::var_os).find(|value| !value.is_empty());
+    password.and_then(|it| with_password(url, it.as_encoded_bytes())).unwrap_or_else(|| url.into())
+}
+
+/// `None` if the URL has a password. PostgreSQL's parameter `password` overrides the added one.
+fn with_password(url: &str, password: &[u8]) -> Option<String> {
+    let password: String = password.iter().map(|byte| format!("%{byte:02X}")).collect();
+    let (scheme, rest) = url.split_once("://")?;
+    if scheme.ends_with("unix") {
+        // A Redis socket's login is in its parameters.
+        let separator = if rest.contains('?') { '&' } else { '?' };
+        let has_own = rest.split(['?', '&']).skip(1).any(|pair| pair.starts_with("pass="));
+        return (!has_own).then(|| format!("{url}{separator}pass={password}"));
+    }
+    // A password may hold a `/` or a `?`, and a parameter's value may hold an `@`.
+    let ends_login = |&at: &usize| {
+        let query = rest[..at].split_once('/').and_then(|(_, path)| path.split_once('?'));
+        !query.is_some_and(|(_, query)| query.contains('='))
+    };
+    let login_end = rest.rmatch_indices('@').map(|(at, _)| at).find(ends_login);
+    let (login, server) = login_end.map_or(("", rest), |at| (&rest[..at], &rest[at + 1..]));
+    let (user, own) = login.split_once(':').unwrap_or((login, ""));
+    own.is_empty().then(|| format!("{scheme}://{user}:{password}@{server}"))
+}
+
+#[test]
+fn a_password_goes_into_each_form_of_url_that_has_none() {
+    for (url, expected) in [
+        ("redis://cache", Some("redis://:%40@cache")),
+        ("rediss://app:@cache/1", Some("rediss://app:%40@cache/1")),
+        ("redis://:own@cache", None),
+        (
+            "redis+sentinel://a,b/keys?sentinel_password=s@",
+            Some("redis+sentinel://:%40@a,b/keys?sentinel_password=s@"),
+        ),
+        ("redis+unix:///run/redis?db=1", Some("redis+unix:///run/redis?db=1&pass=%40")),
+        ("unix:///run/redis?pass=own", None),
+        ("postgres:///shop?host=/run", Some("postgres://:%40@/shop?host=/run")),
+        ("postgres://app:a/b?c@db", None),
+    ] {
+        assert_eq!(with_password(url, b"@").as_deref(), expected, "{url}");
+    }
 }

@@ -2,6 +2,7 @@
 
 mod everyday;
 mod on_call;
+mod passwords;
 mod transfer;
 mod whole;
 
