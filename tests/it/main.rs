@@ -25,6 +25,7 @@ mod http;
 mod kill;
 mod ledger;
 mod liveness;
+mod machine;
 mod model;
 mod opening;
 mod payments;

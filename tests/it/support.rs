@@ -1,3 +1,4 @@
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::path::Path;
@@ -20,9 +21,13 @@ pub fn scratch() -> TempDir {
     TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
 }
 
-/// A store whose files are unlinked at once, and so go away with it.
+/// A store whose directory is removed when the test's thread ends.
 pub fn embedded(builder: Builder) -> Store {
-    builder.open(scratch()).unwrap()
+    thread_local!(static DIRECTORIES: RefCell<Vec<TempDir>> = RefCell::default());
+    let directory = scratch();
+    let store = builder.open(&directory).unwrap();
+    DIRECTORIES.with_borrow_mut(|directories| directories.push(directory));
+    store
 }
 
 pub fn in_memory(builder: Builder) -> Store {

@@ -59,6 +59,7 @@ pub struct Builder {
     pub(crate) create: bool,
     lock_wait: Duration,
     admin_socket: bool,
+    allows_network_file_system: bool,
     reserve_bytes: Option<u64>,
     pub(crate) background_sweep: bool,
     pub(crate) clock: Option<ManualClock>,
@@ -93,6 +94,7 @@ impl Default for Builder {
             create: true,
             lock_wait: Duration::ZERO,
             admin_socket: false,
+            allows_network_file_system: false,
             reserve_bytes: None,
             background_sweep: true,
             clock: None,
@@ -201,6 +203,13 @@ impl Builder {
         Self { admin_socket, ..self }
     }
 
+    /// Accepts a directory on NFS, SMB, FUSE or a virtual machine's shared folder. The store's lock
+    /// does not reach other hosts there, so you must see to it that only one host ever opens the
+    /// directory. **Two that have it open damage the store, and run work twice.**
+    pub fn allow_network_file_system(self) -> Self {
+        Self { allows_network_file_system: true, ..self }
+    }
+
     /// Disk space set aside so that open claims can complete when the disk is full. The default,
     /// 16 MiB at the default limits, covers 4 MiB of results beyond a full journal.
     pub fn disk_reserve_bytes(self, bytes: u64) -> Self {
@@ -273,15 +282,18 @@ impl Builder {
     ///
     /// # Errors
     /// [`Locked`], [`NotAStore`] and [`NewerFormat`] leave the directory untouched. Also
-    /// [`Damaged`], [`InvalidInput`] for a setting, and faults of the disk.
+    /// [`Damaged`], [`InvalidInput`] for a setting, [`Unsupported`] for a
+    /// [network file system](Self::allow_network_file_system), and faults of the disk.
     ///
     /// [`Locked`]: crate::ErrorKind::Locked
     /// [`NotAStore`]: crate::ErrorKind::NotAStore
     /// [`NewerFormat`]: crate::ErrorKind::NewerFormat
     /// [`Damaged`]: crate::ErrorKind::Damaged
     /// [`InvalidInput`]: crate::ErrorKind::InvalidInput
+    /// [`Unsupported`]: crate::ErrorKind::Unsupported
     pub fn open(self, directory: impl AsRef<Path>) -> Result<Store> {
         let files = OsDirectory::new(directory.as_ref());
+        let files = if self.allows_network_file_system { files.allow_network() } else { files };
         let store = outlast_cancelled_jobs(|| self.open_in(&files, |_| {}))?;
         if self.admin_socket {
             let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0))?;

@@ -47,6 +47,7 @@ mod builder;
 mod claim;
 mod downstream;
 mod encryption;
+mod fork;
 #[doc(hidden)]
 pub mod internal;
 mod limits;

@@ -163,6 +163,7 @@ impl Reconciler {
 
     async fn next_as(&mut self, caller: Caller) -> Result<Work> {
         refuse_reentry(caller)?;
+        self.store.0.refuse_fork()?;
         loop {
             if let Some(work) = self.finish_reporting().await? {
                 return Ok(work);

@@ -42,6 +42,7 @@ impl CloseOp {
 
     fn into_op(self) -> Op<()> {
         Op::new(move |_| async move {
+            self.store.0.refuse_fork()?;
             let claims = &self.store.0.open_claims;
             claims.closing.store(true, SeqCst);
             let timed_out = async {

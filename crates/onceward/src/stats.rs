@@ -34,7 +34,8 @@ pub struct Stats {
     /// Like [`Usage::keys`], it includes expired ones that are not swept yet.
     pub keys_in_doubt: u64,
     /// Whether a write is known to be on a disk before it is answered. Not so in
-    /// [relaxed mode](crate::Durability::Relaxed), or on a server that does not say that it syncs.
+    /// [relaxed mode](crate::Durability::Relaxed), in memory, on tmpfs, or on a server that does
+    /// not say that it syncs.
     pub synced: bool,
     /// Claims of a new key.
     pub claimed: u64,
@@ -74,8 +75,8 @@ pub struct Stats {
     pub checkpoint_lag_bytes: u64,
     /// How long the oldest expired records have waited for a sweep.
     pub sweep_lag: Duration,
-    /// How far the wall clock has stepped ahead since the store was opened. The next opening
-    /// takes that step, and expires records so much earlier.
+    /// How far the wall clock has stepped ahead since the store was opened. The times of
+    /// records read so much too early until the next opening. No key expires early because of it.
     pub clock_lag: Duration,
 }
 

@@ -17,6 +17,7 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::claim::{KeepAlive, Waiters};
 use crate::encryption::Encryption;
+use crate::fork::OpenersBackend;
 use crate::limits::Limits;
 use crate::policy::{Policy, Terms};
 use crate::shutdown::{CloseOp, OpenClaims};
@@ -27,6 +28,9 @@ use crate::{Builder, DownstreamKeys, Op, Record, Tenant, admin, telemetry};
 ///
 /// When the last handle and the last claim are dropped, it closes and unlocks its directory. That
 /// one drop waits for the disk; use [`close`](Self::close) to keep the wait off an executor.
+///
+/// Handles belong to the process that opened the store. In a forked child their calls fail with
+/// [`Closed`](ErrorKind::Closed), and dropping them does nothing.
 #[derive(Clone)]
 pub struct Store(pub(crate) Arc<Shared>);
 
@@ -41,7 +45,7 @@ pub(crate) struct Settings {
 pub(crate) struct Shared {
     /// First, so that the socket is gone before the directory is unlocked.
     pub(crate) admin_socket: Mutex<Option<admin::Listener>>,
-    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) backend: OpenersBackend,
     engine: Option<Arc<Engine>>,
     pub(crate) settings: Settings,
     pub(crate) has_labels: bool,
@@ -90,7 +94,7 @@ impl Store {
             plain_extras: scope.map(with_scope),
             timer: builder.timer.0.clone(),
             admin_socket: Mutex::default(),
-            backend,
+            backend: OpenersBackend::new(backend)?,
             has_labels: builder.labels.unwrap_or(engine.is_some()),
             engine,
             settings: builder.settings()?,
@@ -108,8 +112,9 @@ impl Store {
     /// A tenant's view of the store. Tenants need no creating, and this does no I/O.
     ///
     /// # Errors
-    /// If the name is empty or over the limit.
+    /// If the name is empty or over the limit, and in a forked child.
     pub fn tenant(&self, name: impl AsRef<str>) -> Result<Tenant> {
+        self.0.refuse_fork()?;
         self.0.settings.limits.check_tenant(name.as_ref())?;
         Ok(Tenant { store: self.clone(), name: TenantName::new(name.as_ref())? })
     }
@@ -210,7 +215,8 @@ impl Store {
 
 impl Shared {
     pub(crate) fn terms(&self, tenant: &TenantName) -> Terms {
-        let overrides = self.ever_overridden.load(Ordering::Acquire).then(|| self.overrides.read());
+        let may_read = self.ever_overridden.load(Ordering::Acquire) && self.refuse_fork().is_ok();
+        let overrides = may_read.then(|| self.overrides.read());
         overrides.and_then(|all| all.get(tenant).copied()).unwrap_or(self.settings.terms)
     }
 
@@ -256,6 +262,7 @@ impl Shared {
     }
 
     pub(crate) fn engine(&self) -> Result<&Arc<Engine>> {
+        self.refuse_fork()?;
         let unsupported =
             || Error::new(ErrorKind::Unsupported, "only an embedded store can do this");
         self.engine.as_ref().ok_or_else(unsupported)

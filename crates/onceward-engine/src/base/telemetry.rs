@@ -68,11 +68,6 @@ pub(crate) fn disk_full() {
     log!(error, "the disk is full: new claims are refused");
 }
 
-#[cfg(unix)]
-pub(crate) fn directory_removed(path: &std::path::Path) {
-    log!(error, ?path, "the store's directory was removed: every key is lost when it closes");
-}
-
 pub(crate) fn stopped(cause: &Error) {
     log!(error, error = %cause, "store stopped");
 }

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod interleavings;
+mod presence;
 mod threads;
 mod transact;
 
@@ -15,16 +16,17 @@ use futures_lite::future::or;
 use onceward_core::callback::{self, contain};
 use onceward_core::{
     Backend, BackendStats, BoxFuture, Caller, EngineStats, Error, Expect, Page, Record, RecordId,
-    Reply, Result, Scan, Seen, Submitted, Swap, TableBackend, TenantName, Timestamp, Uncertain,
-    Usage, Wait, ready,
+    Reply, Result, Scan, Seen, Span, Submitted, Swap, TableBackend, TenantName, Timestamp,
+    Uncertain, Usage, Wait, ready,
 };
+use presence::Presence;
 
 use crate::base::config::{Config, Durability, Threads};
 use crate::base::fault::{broken, catch_panic, closed};
 use crate::base::workers::{self, Worker, Workers};
 use crate::format::hash::KeyHash;
-use crate::fs::{Directory, Lock};
-use crate::keyspace::{Blocked, Pending, Thread};
+use crate::fs::{Directory, FileSystem, Lock};
+use crate::keyspace::{Blocked, CLOCK_ROW, Pending, Thread};
 use crate::open::{self, OpenStore};
 use crate::operator::{self, Progress, Verified};
 use crate::tables::{RowWrites, TableRow};
@@ -42,6 +44,8 @@ pub struct Engine {
 struct Shared {
     store: OpenStore,
     workers: Workers,
+    presence: Presence,
+    file_system: FileSystem,
     /// Last, so that it is dropped last. `None` once the store is closed.
     directory_lock: parking_lot::Mutex<Option<Lock>>,
 }
@@ -55,7 +59,7 @@ pub enum Step {
     Seal,
     /// Checkpoint the acknowledged writes.
     Checkpoint,
-    /// End lapsed claims, checkpoint, and free what has expired.
+    /// Look at the files and the wall clock, end lapsed claims, checkpoint, and free what has expired.
     Sweep,
     /// Run the calls that wait for a worker.
     Deferred,
@@ -72,6 +76,8 @@ impl Engine {
         let shared = Shared {
             workers: Workers::new(store.config.threads),
             store,
+            presence: Presence::of(directory),
+            file_system: directory.file_system(),
             directory_lock: Some(lock).into(),
         };
         let engine = Self { shared: shared.into(), transactions: Default::default() };
@@ -88,7 +94,7 @@ impl Engine {
             Step::Flush => keyspace.journal.drain()?,
             Step::Seal => keyspace.journal.sync().map(|()| keyspace.journal.seal())?,
             Step::Checkpoint => _ = upkeep.checkpoint()?,
-            Step::Sweep => _ = upkeep.sweep_all()?,
+            Step::Sweep => _ = self.shared.watch_machine().and_then(|()| upkeep.sweep_all())?,
             Step::Deferred => self.shared.workers.run_queued(),
         }
         Ok(())
@@ -99,9 +105,15 @@ impl Engine {
         self.shared.store.keyspace.journal.stop(cause);
     }
 
+    /// How far the times that callers see are ahead of those in the store's files.
+    pub fn calendar_offset(&self) -> Span {
+        self.shared.store.keyspace.clock.calendar_offset()
+    }
+
     /// The next rows of the callers' tables, of all tenants. It is empty after the last.
     pub fn rows(&self, after: Option<&TableRow>) -> Result<Vec<TableRow>> {
-        operator::scan_rows(&self.shared.store, after)
+        let clock_row = TableRow { stored_key: CLOCK_ROW.into(), value: Vec::new() };
+        operator::scan_rows(&self.shared.store, after.or(Some(&clock_row)))
     }
 
     /// Checks all that was acknowledged before the call, while claims go on.
@@ -113,6 +125,7 @@ impl Engine {
     /// while claims go on. What it copies is verified on the way.
     pub fn backup(&self, destination: impl Directory, progress: Progress) -> Reply<Verified> {
         self.on_worker(Worker::Operator, move |shared| {
+            shared.watch_machine()?;
             operator::backup(&shared.store, &destination, &progress)
         })
     }
@@ -125,6 +138,7 @@ impl Engine {
                 .with_room(|| store.keyspace.swap(swap, &RowWrites::default(), Thread::Workers))
         };
         let store = &self.shared.store;
+        store.keyspace.clock.move_from_calendar(&mut swap.write);
         let pending =
             match store.keyspace.swap(&mut swap, &RowWrites::default(), Thread::Callers(caller)) {
                 Ok(pending) => Ok(pending),
@@ -214,6 +228,21 @@ impl Shared {
         catch_panic(work).map_err(|panic| stop(panic).uncertain())?.map_err(fail)
     }
 
+    /// Stops the store if its files were removed.
+    fn check_presence(&self) -> Result<()> {
+        let journal = &self.store.keyspace.journal;
+        journal.check().and_then(|()| self.presence.check().map_err(|error| journal.stop(error)))
+    }
+
+    /// The same, and saves a step of the wall clock that no write has come upon.
+    fn watch_machine(&self) -> Result<()> {
+        let OpenStore { keyspace, upkeep, .. } = &self.store;
+        self.check_presence()?;
+        upkeep.with_room(|| keyspace.save_clock_step(keyspace.clock.now()))?;
+        keyspace.journal.submit(Caller::Async);
+        Ok(())
+    }
+
     /// It joins no thread, because it may run on one of them. Once it returns, none writes to a file.
     fn close(&self) -> Result<()> {
         self.workers.finish_key_calls();
@@ -223,7 +252,8 @@ impl Shared {
             return Ok(());
         }
         // The journal comes first, because a full or damaged archive must not keep it from the disk.
-        let synced = keyspace.journal.drain().and_then(|()| keyspace.journal.sync());
+        let sync = || keyspace.journal.drain().and_then(|()| keyspace.journal.sync());
+        let synced = sync().and_then(|()| self.watch_machine()).and_then(|()| sync());
         keyspace.journal.seal();
         let checkpointed = synced.and_then(|()| upkeep.checkpoint_all());
         keyspace.journal.stop(closed());
@@ -279,18 +309,24 @@ impl Backend for Engine {
     }
 
     fn scan(&self, scan: Scan) -> Reply<Page> {
-        self.on_worker(Worker::Chores, move |shared| operator::scan(&shared.store, &scan))
+        self.on_worker(Worker::Chores, move |shared| {
+            let (clock, mut page) =
+                (&shared.store.keyspace.clock, operator::scan(&shared.store, &scan)?);
+            page.records.iter_mut().for_each(|record| clock.move_to_calendar(record));
+            Ok(Page { now: clock.calendar_time(page.now), ..page })
+        })
     }
 
     fn changed(&self, held: &Record) -> BoxFuture<()> {
         let keyspace = &self.shared.store.keyspace;
         let stopped = keyspace.journal.listen_for_stop();
         let Some(written) = keyspace.watch(held) else { return Box::pin(async {}) };
+        let clock = &keyspace.clock;
         match held.held_until() {
             Timestamp::NEVER => Box::pin(or(written, stopped)),
             end => Box::pin(or(
                 or(written, stopped),
-                keyspace.clock.source.sleep(end.since(keyspace.clock.now())),
+                clock.source.sleep(end.since(clock.calendar_time(clock.now()))),
             )),
         }
     }
@@ -322,12 +358,14 @@ impl Backend for Engine {
         ready(disk_bytes.map(|disk_bytes| BackendStats {
             usage,
             oldest_open_claim: oldest_claim.map(|claimed| now.since(claimed).into()),
-            synced: store.config.durability == Durability::Synced,
+            synced: store.config.durability == Durability::Synced
+                && self.shared.file_system != FileSystem::Memory,
             doubts_expired: keyspace.doubts_expired.load(Relaxed),
             engine: Some(EngineStats {
                 disk_bytes,
                 sweep_lag: now.since(store.upkeep.first_expiry()).into(),
-                clock_lag: keyspace.clock.source.wall().since(now).into(),
+                clock_lag:
+                    keyspace.clock.source.wall().since(keyspace.clock.calendar_time(now)).into(),
                 ..keyspace.journal.stats()
             }),
         }))
@@ -335,7 +373,7 @@ impl Backend for Engine {
 
     fn health(&self) -> Reply<()> {
         let keyspace = &self.shared.store.keyspace;
-        let has_room = keyspace.journal.check().and_then(|()| keyspace.check_room());
+        let has_room = self.shared.check_presence().and_then(|()| keyspace.check_room());
         let usage = Usage { open_claims: 0, ..keyspace.usage.lock().total };
         ready(has_room.and_then(|()| keyspace.cap.admit(usage, || "the store".into())))
     }

@@ -18,23 +18,23 @@ const SEAL_INTERVAL: Duration = Duration::from_millis(100);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) fn start(shared: &Arc<Shared>, upkeep_woken: Receiver<()>) -> Result<()> {
-    run(shared, "onceward-writer", |store| {
-        store.keyspace.journal.run_writer();
+    run(shared, "onceward-writer", |shared| {
+        shared.store.keyspace.journal.run_writer();
         Ok(())
     })?;
-    run(shared, "onceward-syncer", sync_and_seal)?;
-    run(shared, "onceward-upkeep", move |store| keep_up(store, &upkeep_woken))
+    run(shared, "onceward-syncer", |shared| sync_and_seal(&shared.store))?;
+    run(shared, "onceward-upkeep", move |shared| keep_up(shared, &upkeep_woken))
 }
 
 /// Runs `work` on a new thread, and stops the store if it ends badly.
 fn run(
     shared: &Arc<Shared>,
     name: &str,
-    work: impl FnOnce(&OpenStore) -> Result<()> + Send + 'static,
+    work: impl FnOnce(&Shared) -> Result<()> + Send + 'static,
 ) -> Result<()> {
     let shared = shared.clone();
     spawn(name, move || {
-        if let Err(error) = catch_panic(|| work(&shared.store)).flatten() {
+        if let Err(error) = catch_panic(|| work(&shared)).flatten() {
             shared.store.keyspace.journal.stop(error);
         }
     })
@@ -61,9 +61,9 @@ fn sync_and_seal(store: &OpenStore) -> Result<()> {
 
 /// No checkpoint runs merely because time has passed: the journal is durable, and each small
 /// checkpoint would waste most of a sector in the archive.
-fn keep_up(store: &OpenStore, woken: &Receiver<()>) -> Result<()> {
+fn keep_up(shared: &Shared, woken: &Receiver<()>) -> Result<()> {
     let (OpenStore { keyspace, upkeep, config, .. }, mut next_sweep) =
-        (store, Instant::now() + SWEEP_INTERVAL);
+        (&shared.store, Instant::now() + SWEEP_INTERVAL);
     loop {
         keyspace.journal.check()?;
         let (backlog, now) = (keyspace.journal.backlog(), keyspace.clock.now());
@@ -76,6 +76,7 @@ fn keep_up(store: &OpenStore, woken: &Receiver<()>) -> Result<()> {
             upkeep.sweep_step()?;
         }
         if is_time {
+            shared.watch_machine()?;
             upkeep.end_lapsed_claims()?;
             upkeep.reclaim_space()?;
             let has_more = sweeps && upkeep.first_expiry() <= now;

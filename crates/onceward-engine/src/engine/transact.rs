@@ -40,6 +40,7 @@ impl TableBackend for Engine {
                     upkeep.with_room(|| keyspace.write_rows(tenant.prefix(), &rows))?,
                 ),
                 Ending::CommitWith(mut swap) => {
+                    keyspace.clock.move_from_calendar(&mut swap.write);
                     let Pending { answer, ticket, appended } =
                         upkeep.with_room(|| keyspace.swap(&mut swap, &rows, Thread::Workers))?;
                     Pending { answer: Some(answer), ticket: ticket.max(read_ticket), appended }

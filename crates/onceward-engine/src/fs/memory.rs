@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{Directory, File, Lock};
+use super::{Directory, File, FileSystem, Lock};
 
 const PAGE_BYTES: usize = 4096;
 
@@ -66,6 +66,10 @@ impl Directory for MemoryDirectory {
 
     fn holder(&self) -> Option<u32> {
         self.base.as_ref()?.holder()
+    }
+
+    fn file_system(&self) -> FileSystem {
+        FileSystem::Memory
     }
 
     fn list(&self) -> io::Result<Vec<String>> {

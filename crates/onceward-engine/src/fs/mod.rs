@@ -1,5 +1,6 @@
 //! All file access, behind two small traits, so that a simulated disk can stand in.
 
+mod file_system;
 mod memory;
 #[cfg_attr(windows, path = "windows.rs")]
 mod os;
@@ -9,6 +10,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+pub use file_system::FileSystem;
 pub use memory::MemoryDirectory;
 use onceward_core::Result;
 pub use os::OsDirectory;
@@ -26,6 +28,10 @@ pub(crate) const LOCK_FILE: &str = "onceward.lock";
 /// Holds a directory's lock until it is dropped.
 pub type Lock = Box<dyn Send + Sync>;
 
+/// Tells a file from one that has taken its name.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FileId(u64);
+
 /// The directory of one store.
 pub trait Directory: Send + Sync + 'static {
     /// The path to show in errors.
@@ -39,6 +45,14 @@ pub trait Directory: Send + Sync + 'static {
     /// The process that holds the lock, if the system tells.
     fn holder(&self) -> Option<u32> {
         None
+    }
+    /// What it is on.
+    fn file_system(&self) -> FileSystem {
+        FileSystem::Disk
+    }
+    /// Which file has this name now, or `NotFound`. The default suits files that nobody else can reach.
+    fn file_id(&self, _name: &str) -> io::Result<FileId> {
+        Ok(FileId::default())
     }
     /// The names in it.
     fn list(&self) -> io::Result<Vec<String>>;

@@ -1,4 +1,3 @@
-use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -6,12 +5,10 @@ use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::{Directory, File, Lock};
-use crate::base::telemetry;
+use super::{Directory, File, FileId, FileSystem, Lock, file_system};
 
 /// A directory of the operating system.
 #[derive(Clone)]
@@ -20,19 +17,14 @@ pub struct OsDirectory {
     access: OFlags,
     /// An open store keeps creating files. With this they go into its own directory even if that
     /// was renamed, or the working directory changed.
-    held: Option<Arc<Held>>,
-}
-
-struct Held {
-    directory: fs::File,
-    /// The files that were created after the directory was removed, as tests do with a temporary one.
-    unlinked: Mutex<BTreeMap<String, Arc<dyn File>>>,
+    held: Option<Arc<fs::File>>,
+    allows_network: bool,
 }
 
 impl OsDirectory {
     /// The directory at `path`, which need not exist yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), access: OFlags::RDWR, held: None }
+        Self { path: path.into(), access: OFlags::RDWR, held: None, allows_network: false }
     }
 
     /// The same, with files opened for reading only.
@@ -40,38 +32,31 @@ impl OsDirectory {
         Self { access: OFlags::RDONLY, ..Self::new(path) }
     }
 
+    /// The same, for a caller who knows that no other host opens it.
+    #[must_use]
+    pub fn allow_network(self) -> Self {
+        Self { allows_network: true, ..self }
+    }
+
     fn locate(&self, name: &str) -> (BorrowedFd<'_>, PathBuf) {
-        self.held.as_ref().map_or_else(
-            || (CWD, self.path.join(name)),
-            |held| (held.directory.as_fd(), name.into()),
-        )
+        self.held
+            .as_ref()
+            .map_or_else(|| (CWD, self.path.join(name)), |held| (held.as_fd(), name.into()))
     }
 
     fn create_file(&self, name: &str) -> io::Result<Arc<dyn File>> {
-        let create = |(directory, path): (BorrowedFd<'_>, PathBuf)| {
-            let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-            rustix::fs::openat(directory, path, flags, Mode::RUSR | Mode::WUSR).map(fs::File::from)
-        };
-        match (create(self.locate(name)), &self.held) {
-            (Err(Errno::NOENT), Some(held)) => {
-                telemetry::directory_removed(&self.path);
-                let path = std::env::temp_dir().join(format!("onceward-{name}"));
-                let unlinked = file(create((CWD, path.clone()))?);
-                held.unlinked.lock().insert(name.into(), unlinked.clone());
-                fs::remove_file(path).and(Ok(unlinked))
-            }
-            (created, _) => {
-                let created = created?;
-                // The tool may run as root, and the service must still be able to open what it creates.
-                if let Ok(journal) = fs::metadata(self.path.join("journal"))
-                    && journal.uid() != 0
-                    && created.metadata()?.uid() == 0
-                {
-                    std::os::unix::fs::fchown(&created, Some(journal.uid()), Some(journal.gid()))?;
-                }
-                Ok(file(created))
-            }
+        let (directory, path) = self.locate(name);
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let created: fs::File =
+            rustix::fs::openat(directory, path, flags, Mode::RUSR | Mode::WUSR)?.into();
+        // The tool may run as root, and the service must still be able to open what it creates.
+        if let Ok(journal) = fs::metadata(self.path.join("journal"))
+            && journal.uid() != 0
+            && created.metadata()?.uid() == 0
+        {
+            std::os::unix::fs::fchown(&created, Some(journal.uid()), Some(journal.gid()))?;
         }
+        Ok(file(created))
     }
 }
 
@@ -97,12 +82,7 @@ impl Directory for OsDirectory {
     }
 
     fn share(&self) -> Arc<dyn Directory> {
-        let hold = || {
-            Some(Arc::new(Held {
-                directory: fs::File::open(&self.path).ok()?,
-                unlinked: Mutex::default(),
-            }))
-        };
+        let hold = || fs::File::open(&self.path).ok().map(Arc::new);
         Arc::new(Self { held: self.held.clone().or_else(hold), ..self.clone() })
     }
 
@@ -137,6 +117,18 @@ impl Directory for OsDirectory {
         })
     }
 
+    fn file_system(&self) -> FileSystem {
+        match file_system::of(&self.path) {
+            FileSystem::Network(_) if self.allows_network => FileSystem::Disk,
+            found => found,
+        }
+    }
+
+    fn file_id(&self, name: &str) -> io::Result<FileId> {
+        let (directory, path) = self.locate(name);
+        Ok(FileId(rustix::fs::statat(directory, path, AtFlags::empty())?.st_ino as _))
+    }
+
     fn list(&self) -> io::Result<Vec<String>> {
         fs::read_dir(&self.path)?
             .map(|entry| Ok(entry?.file_name().to_string_lossy().into()))
@@ -155,11 +147,6 @@ impl Directory for OsDirectory {
     }
 
     fn open_existing(&self, name: &str) -> io::Result<Arc<dyn File>> {
-        if let Some(unlinked) =
-            self.held.as_ref().and_then(|held| held.unlinked.lock().get(name).cloned())
-        {
-            return Ok(unlinked);
-        }
         let (directory, path) = self.locate(name);
         Ok(file(
             rustix::fs::openat(directory, path, self.access | OFlags::CLOEXEC, Mode::empty())?
@@ -168,7 +155,6 @@ impl Directory for OsDirectory {
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        self.held.as_ref().inspect(|held| drop(held.unlinked.lock().remove(name)));
         let (directory, path) = self.locate(name);
         match rustix::fs::unlinkat(directory, path, AtFlags::empty()) {
             Err(Errno::NOENT) => Ok(()),
@@ -185,10 +171,9 @@ impl Directory for OsDirectory {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.held.as_ref().map_or_else(
-            || fs::File::open(&self.path)?.sync_all(),
-            |held| held.directory.sync_all(),
-        )
+        self.held
+            .as_ref()
+            .map_or_else(|| fs::File::open(&self.path)?.sync_all(), |held| held.sync_all())
     }
 
     fn sync_ancestors(&self) -> io::Result<()> {

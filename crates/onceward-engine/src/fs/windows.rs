@@ -6,7 +6,7 @@ use std::os::windows::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Directory, File, LOCK_FILE, Lock};
+use super::{Directory, File, FileId, LOCK_FILE, Lock};
 
 /// Without `FILE_SHARE_DELETE`, nobody can remove or replace the file while it is open.
 const FILE_SHARE_READ_AND_WRITE: u32 = 0x1 | 0x2;
@@ -31,6 +31,12 @@ impl OsDirectory {
     /// The same, with files opened for reading only.
     pub fn read_only(path: impl Into<PathBuf>) -> Self {
         Self { is_writable: false, ..Self::new(path) }
+    }
+
+    /// It changes nothing here: the lock is on a file, which a network share locks for all hosts.
+    #[must_use]
+    pub fn allow_network(self) -> Self {
+        self
     }
 
     fn options(&self) -> OpenOptions {
@@ -62,6 +68,11 @@ impl Directory for OsDirectory {
         let lock = options.open(self.path.join(LOCK_FILE))?;
         lock.try_lock()?;
         Ok(Box::new(lock))
+    }
+
+    /// The standard library gives no id here, so only a removal shows.
+    fn file_id(&self, name: &str) -> io::Result<FileId> {
+        fs::metadata(self.path.join(name)).map(|_| FileId::default())
     }
 
     fn list(&self) -> io::Result<Vec<String>> {

@@ -3,6 +3,7 @@
 //! The hot path is [`Keyspace::swap`]: lock the key's shard, compare, append to the journal's open
 //! group, unlock. The answer is given once that group is synced.
 
+mod clock_row;
 mod index;
 mod shard;
 mod usage;
@@ -10,6 +11,7 @@ mod usage;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+pub(crate) use clock_row::{CLOCK_ROW, saved_lead};
 use crossbeam_utils::CachePadded;
 use event_listener::EventListener;
 use onceward_core::{
@@ -88,8 +90,8 @@ struct Found<'a> {
 }
 
 impl Found<'_> {
-    fn into_seen(self, now: Timestamp) -> Seen {
-        Seen { record: self.record.filter(|record| now < record.expires_at()), now }
+    fn into_seen(self, now: Timestamp, clock: &StoreClock) -> Seen {
+        clock.seen(self.record.filter(|record| now < record.expires_at()), now)
     }
 }
 
@@ -113,7 +115,8 @@ impl Keyspace {
         self.hasher.hash(id.as_bytes())
     }
 
-    /// Applies the swap if its condition holds, together with `rows`.
+    /// Applies the swap if its condition holds, together with `rows`. The swap is in the store's
+    /// time, and the answer in the calendar's.
     pub(crate) fn swap(
         &self,
         swap: &mut Swap,
@@ -128,7 +131,7 @@ impl Keyspace {
         let live = found.record.as_deref().filter(|record| restores || now < record.expires_at());
         if !swap.expect.is_met(live, now) {
             let ticket = found.ticket;
-            return Ok(Pending::read(Swapped::Refused(found.into_seen(now)), ticket));
+            return Ok(Pending::read(Swapped::Refused(found.into_seen(now, &self.clock)), ticket));
         }
         if self.encrypts && swap.starts_clear_text() {
             return Err(EncryptionMark::refusal().into());
@@ -156,13 +159,13 @@ impl Keyspace {
         if replaces_doubt {
             self.note_doubt_expired(Some(id));
         }
-        Ok(Pending::written(Swapped::Applied(now), appended))
+        Ok(Pending::written(Swapped::Applied(self.clock.calendar_time(now)), appended))
     }
 
     pub(crate) fn read(&self, id: &RecordId, thread: Thread) -> Result<Pending<Seen>, Blocked> {
         let found = self.find(self.hash(id), id, thread)?;
         let ticket = found.ticket;
-        Ok(Pending::read(found.into_seen(self.clock.now()), ticket))
+        Ok(Pending::read(found.into_seen(self.clock.now(), &self.clock), ticket))
     }
 
     /// Writes to a tenant's tables, and to no key.
@@ -197,6 +200,7 @@ impl Keyspace {
         entry: &NewEntry<'_>,
         key: Option<(KeyHash, Source)>,
     ) -> Result<Appended, Blocked> {
+        self.save_clock_step(entry.at)?;
         let appended = self.tables.publish(entry.rows, || self.journal.append(entry, key))?;
         appended.ok_or_else(|| Blocked::NeedsRoom(entry.bytes_bound()))
     }

@@ -28,7 +28,7 @@ use crate::format::header::{CATALOG_MAGIC, Header};
 use crate::format::meta::{FileInfo, Meta};
 use crate::fs::{Directory, Lock, NamedFile, Reserve, SECTOR_BYTES, in_directory};
 use crate::journal::{Journal, JournalFile, RingImage};
-use crate::keyspace::{Keyspace, ShardLoader, Shards, UsageTable};
+use crate::keyspace::{CLOCK_ROW, Keyspace, ShardLoader, Shards, UsageTable, saved_lead};
 use crate::tables::{self, Tables};
 use crate::upkeep::{Schedule, Upkeep};
 
@@ -99,7 +99,7 @@ pub(crate) fn open(
         doubts_expired: 0.into(),
         cap: config.cap,
         encrypts: meta.flags.encrypts,
-        clock: StoreClock::new(config.clock.clone(), last_time),
+        clock: StoreClock::new(config.clock.clone(), last_time, saved_lead(&catalog, &entries)?),
         journal: Journal::new(journal, meta.ring, config.durability, wake_upkeep).into(),
         archive,
         tables: Tables::new(catalog.clone(), config.transaction_bytes_max).into(),
@@ -120,6 +120,7 @@ fn lock_or_create(directory: &dyn Directory, config: &Config) -> Result<Lock> {
     if may_create {
         in_directory(directory, "create", directory.create())?;
     }
+    directory.file_system().check_exclusive(directory.path())?;
     let lock = layout::lock(directory, config.lock_wait)?;
     match layout::contents(directory)? {
         Contents::Store => {}
@@ -232,7 +233,7 @@ fn recover(store: &OpenStore, meta: &Meta, entries: Vec<Entry>) -> Result<()> {
 
     let view = store.upkeep.view()?;
     view.snapshot.each(Table::Rows, &view.meta.digests, |key, value| {
-        let used = tables::usage(key, Some(value.len()));
+        let used = tables::usage(key, (key != CLOCK_ROW).then_some(value.len()));
         keyspace.usage.lock().replace(tables::tenant_prefix(key), Usage::default(), used);
         Ok(())
     })?;

@@ -309,7 +309,7 @@ impl Sim {
                 }
             }),
             Kind::Read(expected, future) => poll_once(future).map_ok(|record| {
-                assert_eq!(record.as_ref().map(View::of), *expected, "read of key {key}")
+                assert_eq!(record.map(|it| self.leads.view(it)), *expected, "read of key {key}")
             }),
             Kind::Row(expected, future) => poll_once(future)
                 .map_ok(|row| assert_eq!(count(row), *expected, "row of key {key}")),

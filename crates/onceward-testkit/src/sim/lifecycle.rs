@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use onceward::{Quota, Result, Store, internal};
-use onceward_engine::{Durability, Step, Threads};
+use onceward_engine::{Config, Durability, Step, Threads};
 
 use super::calls::{RESULT_BYTES_MAX, STORE_TTL, count};
 use super::history::History;
@@ -40,7 +40,6 @@ impl Sim {
             self.holders.clear();
             self.background_of_the_dead();
         }
-        self.clock.set_wall_error_hours(0);
         self.clock.truth.advance(Duration::from_secs(self.dice.pick(&[0, 0, 1, 40])));
         self.reopen(true);
     }
@@ -104,27 +103,32 @@ impl Sim {
             .abandoned_ttl(ABANDONED_TTL)
             .max_result_bytes(RESULT_BYTES_MAX);
         self.serial += 1;
-        self.store = Some(internal::open_in(&builder.tenant_quota(quota), &self.disk, |config| {
-            small_config(config);
-            config.journal_bytes = self.shape.ring_sectors * 4096;
-            config.threads = Threads::Manual;
-            config.clock = self.clock.clone();
-            config.seed = Some(self.serial);
-            if self.shape.colliding_hashes {
-                config.hash_mask = 0b1111;
-            }
-            if self.shape.relaxed {
-                config.durability = Durability::Relaxed(Duration::from_secs(1));
-            }
-        })?);
+        self.boot_wall_clock();
+        let builder = builder.tenant_quota(quota);
+        self.store = Some(internal::open_in(&builder, &self.disk, |it| self.configure(it))?);
+        self.settle_wall_clock();
         Ok(())
+    }
+
+    pub(super) fn configure(&self, config: &mut Config) {
+        small_config(config);
+        config.journal_bytes = self.shape.ring_sectors * 4096;
+        config.threads = Threads::Manual;
+        config.clock = self.clock.clone();
+        config.seed = Some(self.serial);
+        if self.shape.colliding_hashes {
+            config.hash_mask = 0b1111;
+        }
+        if self.shape.relaxed {
+            config.durability = Durability::Relaxed(Duration::from_secs(1));
+        }
     }
 
     fn read_everything(&self) -> Result<Vec<Found>> {
         let mut found = Vec::new();
         for key in 0..self.keys.len() {
             let (tenant, name) = (self.tenant(key), Self::key_name(key));
-            let view = tenant.get(&name).blocking()?.as_ref().map(View::of);
+            let view = tenant.get(&name).blocking()?.map(|record| self.leads.view(record));
             found.push((view, count(tenant.table("commits").get(name).blocking()?)));
         }
         for first in 0..TENANTS.len() {

@@ -7,6 +7,7 @@ mod batches;
 mod calls;
 mod history;
 mod lifecycle;
+mod wall_clock;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use calls::{Call, Holder};
 use history::History;
 use onceward::{Store, Tenant};
 use onceward_engine::Step;
+use wall_clock::Leads;
 
 use crate::SimClock;
 use crate::dice::Dice;
@@ -90,6 +92,7 @@ struct Sim {
     shape: Shape,
     disk: SimDisk,
     clock: Arc<SimClock>,
+    leads: Leads,
     store: Option<Store>,
     keys: Vec<History>,
     holders: Vec<Holder>,
@@ -134,6 +137,7 @@ pub fn run(mut dice: Dice, steps: usize, faults: Faults) -> Report {
         faults,
         shape,
         clock: Arc::default(),
+        leads: Leads::opened_with(0),
         store: None,
         keys: (0..shape.keys).map(|_| History::default()).collect(),
         holders: Vec::new(),
@@ -222,7 +226,9 @@ impl Sim {
     fn sweep(&mut self) {
         let keys = |sim: &Self| sim.store().stats().blocking().map_or(0, |stats| stats.usage.keys);
         let before = keys(self);
-        self.background(Step::Sweep);
+        if self.background(Step::Sweep) {
+            self.leads.note_saved();
+        }
         self.report.sweeps_that_freed += u64::from(keys(self) < before);
     }
 
@@ -236,7 +242,7 @@ impl Sim {
         // The model takes each call at the time of its submission.
         self.background(Step::Deferred);
         if self.dice.one_in(5) {
-            self.clock.set_wall_error_hours(self.dice.pick(&[-48, 48, 0]));
+            self.step_wall_clock();
         }
         self.clock
             .truth

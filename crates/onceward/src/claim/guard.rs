@@ -115,6 +115,7 @@ impl Claim {
         result: &[u8],
         action: fn(Blob, Span) -> Action,
     ) -> Result<Action> {
+        self.ownership().store.0.refuse_fork()?;
         Ok(action(self.ownership().result(result)?, self.ownership().ttl()))
     }
 
@@ -126,6 +127,7 @@ impl Claim {
     pub(crate) fn end(self, action: Result<Action>, has_result: bool) -> Op<()> {
         Op::new(move |caller| {
             let ownership = self.ownership();
+            let action = ownership.store.0.refuse_fork().and(action);
             let mut sent =
                 action.map(|action| ownership.store.0.send(ownership.last_swap(action), caller));
             let mut claim = Some(self);
@@ -146,6 +148,9 @@ impl Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         let ownership = self.ownership();
+        if ownership.store.0.refuse_fork().is_err() {
+            return;
+        }
         if let Some(keep_alive) = &ownership.store.0.keep_alive {
             keep_alive.forget(ownership);
         }

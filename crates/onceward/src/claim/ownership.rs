@@ -186,6 +186,7 @@ impl Ownership {
         let this = self.clone();
         Op::new(|caller| async move {
             let store = &this.store.0;
+            store.refuse_fork()?;
             let swap = {
                 let state = &mut *this.state.lock();
                 let progress = change(&this, this.newest(state).progress())?;

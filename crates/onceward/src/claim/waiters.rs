@@ -89,6 +89,9 @@ impl Waiter {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
+        if self.store.0.refuse_fork().is_err() {
+            return;
+        }
         let waiters = &self.store.0.waiters;
         let mut queues = waiters.queues.lock();
         let Some(queue) = queues.get_mut(&self.id) else { return };

@@ -99,6 +99,7 @@ impl<'a> StepCall<'a> {
             let message = format!("a step's name must take 1 to {NAME_BYTES_MAX} bytes");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
+        ownership.store.0.refuse_fork()?;
         let current = CURRENT.get().filter(|(token, _)| *token == ownership.claimed.version.token);
         let (parent, room_bytes) = (current.map(|(_, index)| index), ownership.room_for_steps());
         let index =

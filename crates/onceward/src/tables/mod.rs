@@ -24,6 +24,7 @@ use crate::Store;
 
 impl Store {
     pub(crate) fn tables(&self) -> Result<&dyn TableBackend> {
+        self.0.refuse_fork()?;
         let unsupported =
             || Error::new(ErrorKind::Unsupported, "only an embedded store has tables");
         self.0.backend.tables().ok_or_else(unsupported)

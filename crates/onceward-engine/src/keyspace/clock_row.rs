@@ -1,0 +1,36 @@
+//! The row that holds the wall clock's lead over the store's time.
+//!
+//! As a table row it travels in the journal, ahead of the writes that depend on it, and every copy
+//! of the store keeps it.
+
+use onceward_core::{Result, Span, Timestamp, codec};
+
+use super::{Blocked, Keyspace};
+use crate::catalog::{Catalog, Table};
+use crate::format::entry::{Entry, NewEntry, RowWrite};
+
+/// The prefix of the empty tenant name, which no caller has. It sorts before all other rows.
+pub(crate) const CLOCK_ROW: &[u8] = &[0, 0];
+
+/// The newest lead in the journal's `entries`, or else the catalog's.
+pub(crate) fn saved_lead(catalog: &Catalog, entries: &[Entry]) -> Result<Span> {
+    let mut rows = entries.iter().flat_map(|entry| &entry.rows);
+    let value = match rows.rfind(|row| *row.key == *CLOCK_ROW) {
+        Some(row) => row.value.as_deref().map(Vec::from),
+        None => catalog.snapshot()?.get(Table::Rows, CLOCK_ROW)?,
+    };
+    value.map_or(Ok(Span::default()), |value| codec::decode(&value))
+}
+
+impl Keyspace {
+    /// Appends the row, if the wall clock has stepped. The caller must submit it.
+    pub(crate) fn save_clock_step(&self, now: Timestamp) -> Result<(), Blocked> {
+        self.clock.save_step(now, |lead| {
+            let value = Some(codec::encode(&lead).as_slice().into());
+            let rows = &[RowWrite { key: CLOCK_ROW.into(), value }];
+            let entry = NewEntry { at: now, write: None, rows };
+            let appended = self.journal.append(&entry, None)?;
+            appended.map(drop).ok_or_else(|| Blocked::NeedsRoom(entry.bytes_bound()))
+        })
+    }
+}
