@@ -75,8 +75,8 @@ pub struct Stats {
     pub checkpoint_lag_bytes: u64,
     /// How long the oldest expired records have waited for a sweep.
     pub sweep_lag: Duration,
-    /// How far the wall clock has stepped ahead since the store was opened. The times of
-    /// records read so much too early until the next opening. No key expires early because of it.
+    /// How far the wall clock has stepped ahead since the store was opened. No key expires early
+    /// because of it, but until the next opening, reads of single keys show times so much earlier.
     pub clock_lag: Duration,
 }
 

@@ -113,6 +113,19 @@ fn a_backup_and_a_compaction_keep_the_correction() {
 }
 
 #[test]
+fn an_export_from_the_running_store_has_the_corrected_times() {
+    let machine = Machine::two_days_behind();
+    let (source, tenant) = machine.open();
+    machine.correct_the_clock();
+    complete(&tenant, "key", "");
+
+    let other = Machine { disk: SimDisk::new(1), clock: machine.clock.clone() };
+    let destination = other.open();
+    destination.0.import(source.export(None).blocking().unwrap().records).blocking().unwrap();
+    other.assert_kept_for(DAY, &destination, &["key"]);
+}
+
+#[test]
 fn a_later_start_behind_does_not_undo_the_correction() {
     let machine = Machine::two_days_behind();
     let (store, tenant) = machine.open();

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use onceward_core::{Clock, Record, Seen, Span, State, Timestamp, Write};
+use onceward_core::{Clock, Page, Record, Seen, Span, State, Timestamp, Write};
 
 use super::sync::Mutex;
 
@@ -77,14 +77,25 @@ impl StoreClock {
         time + self.calendar_offset
     }
 
-    pub(crate) fn move_to_calendar(&self, record: &mut Record) {
-        move_times(record, |time| self.calendar_time(time));
+    /// How far the wall clock has stepped ahead since the opening.
+    pub(crate) fn lag(&self) -> Span {
+        self.source.wall().since(self.calendar_time(self.now()))
+    }
+
+    /// A listing as its caller must see it. It takes in a step ahead at once, because another store
+    /// may import it, and would drop records whose times are behind.
+    pub(crate) fn listed(&self, mut page: Page) -> Page {
+        let lag = self.lag().as_micros();
+        let step = Span::from_micros(if lag < STEP_MICROS_MIN { 0 } else { lag });
+        let moved = |time| self.calendar_time(time) + step;
+        page.records.iter_mut().for_each(|record| move_times(record, moved));
+        Page { now: moved(page.now), ..page }
     }
 
     /// A key as its caller must see it.
     pub(crate) fn seen(&self, mut record: Option<Arc<Record>>, now: Timestamp) -> Seen {
         if let Some(record) = record.as_mut().filter(|_| self.calendar_offset != Span::default()) {
-            self.move_to_calendar(Arc::make_mut(record));
+            move_times(Arc::make_mut(record), |time| self.calendar_time(time));
         }
         Seen { record, now: self.calendar_time(now) }
     }

@@ -310,10 +310,7 @@ impl Backend for Engine {
 
     fn scan(&self, scan: Scan) -> Reply<Page> {
         self.on_worker(Worker::Chores, move |shared| {
-            let (clock, mut page) =
-                (&shared.store.keyspace.clock, operator::scan(&shared.store, &scan)?);
-            page.records.iter_mut().for_each(|record| clock.move_to_calendar(record));
-            Ok(Page { now: clock.calendar_time(page.now), ..page })
+            Ok(shared.store.keyspace.clock.listed(operator::scan(&shared.store, &scan)?))
         })
     }
 
@@ -364,8 +361,7 @@ impl Backend for Engine {
             engine: Some(EngineStats {
                 disk_bytes,
                 sweep_lag: now.since(store.upkeep.first_expiry()).into(),
-                clock_lag:
-                    keyspace.clock.source.wall().since(keyspace.clock.calendar_time(now)).into(),
+                clock_lag: keyspace.clock.lag().into(),
                 ..keyspace.journal.stats()
             }),
         }))
