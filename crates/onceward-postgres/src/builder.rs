@@ -2,7 +2,7 @@ use std::fmt;
 use std::time::Duration;
 
 use onceward::{Op, Result, Store};
-use onceward_sql::Options;
+use onceward_sql::{Options, Purpose, Unsynced};
 
 use crate::hosts::Hosts;
 use crate::pool::Pool;
@@ -66,6 +66,21 @@ impl Builder {
         Self { root_certificates: Some(pem.into()), ..self }
     }
 
+    /// Accepts a server that has `fsync` off, as one for tests may. A crash of its machine can lose
+    /// keys, and **their work can then run twice with no warning**.
+    pub fn allow_unsynced(mut self) -> Self {
+        self.options.unsynced = Unsynced::Allowed;
+        self
+    }
+
+    /// For onceward's own tool: connects although the server has `fsync` off or the table is open
+    /// to other roles. With `fsync` off, new claims are still refused, and health says why.
+    #[doc(hidden)]
+    pub fn for_inspection(mut self) -> Self {
+        self.options.purpose = Purpose::Inspection;
+        self
+    }
+
     /// How long after a replica dies or stalls its claims count as abandoned. The default is 10
     /// seconds. Live claims are renewed two to five times in a lease.
     pub fn lease(mut self, lease: Duration) -> Self {
@@ -89,6 +104,8 @@ impl Builder {
     ///
     /// # Errors
     /// [`Unavailable`](onceward::ErrorKind::Unavailable) if the server is down or refuses,
+    /// [`Unsupported`](onceward::ErrorKind::Unsupported) if it has `fsync` off or default privileges
+    /// have opened the table to other roles,
     /// [`InvalidInput`](onceward::ErrorKind::InvalidInput) for a setting, and
     /// [`NewerFormat`](onceward::ErrorKind::NewerFormat) for a table of a later release.
     pub fn connect(self) -> Op<Store> {

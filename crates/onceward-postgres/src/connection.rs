@@ -1,12 +1,15 @@
 //! One connection: to the server itself, or to a pooler that lends it one for each transaction.
 
 use std::collections::HashMap;
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use futures_util::future::join3;
 use onceward_sql::{Failure, Rows, Session, Statement};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::{AbortHandle, spawn};
-use tokio_postgres::{Client, Config, Error, NoTls, Row};
+use tokio_postgres::{AsyncMessage, Client, Config, Error, NoTls, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use crate::pooler;
@@ -16,8 +19,32 @@ pub(crate) struct Connection {
     client: Client,
     task: AbortHandle,
     is_waiting_for_reply: bool,
+    /// Set by the task before it passes on the rest of the reply.
+    wait_was_cancelled: Arc<AtomicBool>,
     /// `None` behind a pooler, where nothing may outlast a transaction.
     prepared: Option<HashMap<Arc<str>, tokio_postgres::Statement>>,
+}
+
+/// Carries the connection's traffic, and notes the warning of a cancelled wait for a standby.
+fn drive<S, T>(
+    mut connection: tokio_postgres::Connection<S, T>,
+    wait_was_cancelled: Arc<AtomicBool>,
+) -> AbortHandle
+where
+    S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    T: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+{
+    let task = spawn(async move {
+        while let Some(Ok(message)) = poll_fn(|context| connection.poll_message(context)).await {
+            // The warning has no code of its own, and its text is in the server's language.
+            if let AsyncMessage::Notice(notice) = message
+                && notice.routine() == Some("SyncRepWaitForLSN")
+            {
+                wait_was_cancelled.store(true, SeqCst);
+            }
+        }
+    });
+    task.abort_handle()
 }
 
 impl Connection {
@@ -26,13 +53,15 @@ impl Connection {
         tls: Option<MakeRustlsConnect>,
         session: &Session,
     ) -> Result<Self, Failure> {
+        let wait_was_cancelled = Arc::<AtomicBool>::default();
+        let flag = wait_was_cancelled.clone();
         let connected = match tls {
-            Some(tls) => config.connect(tls).await.map(|(client, task)| (client, spawn(task))),
-            None => config.connect(NoTls).await.map(|(client, task)| (client, spawn(task))),
+            Some(tls) => config.connect(tls).await.map(|(client, it)| (client, drive(it, flag))),
+            None => config.connect(NoTls).await.map(|(client, it)| (client, drive(it, flag))),
         };
-        let (client, task) =
-            connected.map(|(client, task)| (client, task.abort_handle())).map_err(failure)?;
-        let mut this = Self { client, task, is_waiting_for_reply: true, prepared: None };
+        let (client, task) = connected.map_err(failure)?;
+        let mut this =
+            Self { client, task, is_waiting_for_reply: true, wait_was_cancelled, prepared: None };
         let ask = this.client.query_typed_one("SELECT pg_backend_pid(), pg_is_in_recovery()", &[]);
         let answer = ask.await.and_then(|row| Ok((row.try_get(0)?, row.try_get(1)?)));
         let (process_id, is_standby): (i32, bool) = answer.map_err(failure)?;
@@ -52,6 +81,9 @@ impl Connection {
         self.is_waiting_for_reply = true;
         let rows = self.query(statement, session).await;
         self.is_waiting_for_reply = false;
+        if self.wait_was_cancelled.swap(false, SeqCst) {
+            return Err(Failure::cancelled_wait());
+        }
         rows.and_then(|rows| rows.iter().map(row).collect()).map_err(failure)
     }
 

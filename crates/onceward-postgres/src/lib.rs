@@ -39,6 +39,7 @@ mod connection_string;
 mod hosts;
 mod pool;
 mod pooler;
+mod savepoint;
 mod tls;
 mod transaction;
 mod values;

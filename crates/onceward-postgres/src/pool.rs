@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use onceward_core::BoxFuture;
-use onceward_sql::{Driver, Failure, Rows, Session, Statement};
+use onceward_sql::{CancelledWait, Driver, Failure, Rows, Session, Statement};
 use parking_lot::Mutex;
 
 use crate::connection::Connection;
@@ -48,6 +48,10 @@ impl Driver for Pool {
         Box::pin(async move {
             self.hosts.connect(&self.session).await?.run(&statement, &self.session).await
         })
+    }
+
+    fn cancelled_wait(&self) -> CancelledWait {
+        CancelledWait::Fails
     }
 
     fn drop_idle(&self) {

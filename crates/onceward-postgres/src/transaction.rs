@@ -7,10 +7,11 @@ use futures_util::TryFutureExt;
 use futures_util::future::select;
 use onceward::{Claim, Result, SqlTransaction, internal};
 use onceward_core::Swap;
-use onceward_sql::transaction;
+use onceward_sql::transaction::{self, Written};
 use tokio_postgres::Transaction;
 
-use crate::values::{failure, typed};
+use crate::savepoint::nesting;
+use crate::values::{failure, row, typed};
 
 /// After any error, PostgreSQL turns the transaction's commit into a rollback.
 const SPOIL: &str = "SELECT 'onceward: the claim was not completed'::integer";
@@ -40,8 +41,12 @@ pub trait CompleteIn: sealed::Sealed {
     /// Writes the result in `transaction`, which must be on the store's database. Call it last, and
     /// commit at once: the key's row is locked until then. A rollback leaves the key abandoned.
     ///
+    /// The store does not see your commit, so it cannot tell you if its wait for a synchronous
+    /// standby was cancelled.
+    ///
     /// # Errors
-    /// [`ClaimLost`](onceward::ErrorKind::ClaimLost), [`TooLarge`](onceward::ErrorKind::TooLarge), and
+    /// [`ClaimLost`](onceward::ErrorKind::ClaimLost), [`TooLarge`](onceward::ErrorKind::TooLarge),
+    /// [`Conflict`](onceward::ErrorKind::Conflict) for a serialisation failure or a deadlock, and
     /// [`Unsupported`](onceward::ErrorKind::Unsupported) for a claim of another backend. Each also fails the
     /// transaction, so that a commit all the same writes nothing.
     fn complete_in(
@@ -59,17 +64,21 @@ mod sealed {
 }
 
 /// It prepares no named statement, which a pooler would lose.
-async fn write(transaction: &Transaction<'_>, claim: &Claim, completion: &Swap) -> Result<()> {
+async fn write(transaction: &Transaction<'_>, claim: &Claim, completion: &Swap) -> Result<Written> {
     transaction::write(claim, completion, |statement| async move {
-        transaction.execute_typed(&statement.sql, &typed(&statement)).await.map_err(failure)
+        let rows = transaction.query_typed(&statement.sql, &typed(&statement)).await;
+        rows.and_then(|rows| rows.iter().map(row).collect()).map_err(failure)
     })
     .await
 }
 
 impl SqlTransaction<sealed::TokioPostgres> for Transaction<'_> {
-    async fn write_and_commit(self, claim: &Claim, completion: Swap) -> Result<()> {
-        write(&self, claim, &completion).await?;
-        transaction::commit(claim, self.commit().map_err(failure)).await
+    async fn write_and_commit(mut self, claim: &Claim, completion: Swap) -> Result<()> {
+        let written = write(&self, claim, &completion).await?;
+        if written.is_under_savepoint {
+            transaction::refuse_savepoint(claim, nesting(&mut self).map_err(failure)).await?;
+        }
+        transaction::commit(claim, &completion, written, self.commit().map_err(failure)).await
     }
 }
 
@@ -88,6 +97,6 @@ impl CompleteIn for Claim {
             // It is polled first, so it is queued even behind a statement that hangs.
             select(pin!(transaction.batch_execute(SPOIL)), &mut out_of_time).await;
         }
-        written
+        written.map(drop)
     }
 }

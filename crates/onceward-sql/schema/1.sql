@@ -14,3 +14,14 @@ CREATE TABLE "onceward_records" (
 CREATE INDEX ON "onceward_records" (expires_at);
 CREATE TABLE "onceward_records_version" (version integer NOT NULL);
 INSERT INTO "onceward_records_version" VALUES (1);
+-- Default privileges may have opened the new tables to other roles, such as those of a public API.
+DO $close$ DECLARE opened record; BEGIN
+    FOR opened IN
+        SELECT DISTINCT oid::regclass AS name, grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid IN ('"onceward_records"'::regclass, '"onceward_records_version"'::regclass)
+            AND grantee <> relowner
+    LOOP
+        EXECUTE format('REVOKE ALL ON %s FROM %s', opened.name,
+            CASE opened.grantee WHEN 0 THEN 'PUBLIC' ELSE opened.grantee::regrole::text END);
+    END LOOP;
+END $close$;

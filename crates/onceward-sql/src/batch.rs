@@ -31,15 +31,15 @@ impl Postgres {
     ) -> Tried<Vec<Option<Timestamp>>> {
         let sql = match swaps {
             [] => return Ok(Vec::new()),
-            [swap] => return Ok(vec![self.write(self.sql.swap(swap), share).await?]),
+            [swap] => return Ok(vec![self.write(self.sql().swap(swap), share).await?]),
             [first, ..] => match lane(first) {
-                Some(CLAIMS) => &self.sql.claim_many,
-                Some(COMPLETIONS) => &self.sql.complete_many,
-                _ => &self.sql.update_unlocked_many,
+                Some(CLAIMS) => &self.sql().claim_many,
+                Some(COMPLETIONS) => &self.sql().complete_many,
+                _ => &self.sql().update_unlocked_many,
             },
         };
         let mut written_at = vec![None; swaps.len()];
-        for row in self.limiter.query(share, crate::statements::of_batch(sql, swaps)).await? {
+        for row in self.write_rows(share, crate::statements::of_batch(sql, swaps)).await? {
             let token = row.bytes(1)?;
             let wrote_it = |swap: &&Swap| {
                 swap.write.record().is_some_and(|record| record.version.token.0 == token)

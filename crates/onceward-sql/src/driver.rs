@@ -10,6 +10,16 @@ use crate::Failure;
 /// The answer to a statement.
 pub type Rows = Result<Vec<Row>, Failure>;
 
+/// What a driver makes of a commit whose wait for a synchronous standby was cancelled. The server
+/// reports a success, and only adds a warning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CancelledWait {
+    /// It returns [`Failure::cancelled_wait`], so a write that succeeds has reached the standbys.
+    Fails,
+    /// It cannot see the warning.
+    Succeeds,
+}
+
 /// Runs statements on a pool of connections. The backend limits how many run at once.
 pub trait Driver: Send + Sync + 'static {
     /// Runs a statement in a transaction of its own, under the [`Session`](crate::Session)'s
@@ -18,6 +28,9 @@ pub trait Driver: Send + Sync + 'static {
 
     /// The same on a new connection, outside the pool.
     fn run_apart(self: Arc<Self>, statement: Statement) -> BoxFuture<Rows>;
+
+    /// Whether it notices a cancelled wait for a standby.
+    fn cancelled_wait(&self) -> CancelledWait;
 
     /// Closes the idle connections, because they may be dead.
     fn drop_idle(&self) {}
@@ -29,7 +42,7 @@ pub trait Driver: Send + Sync + 'static {
 /// SQL with its parameters.
 #[derive(Debug)]
 pub struct Statement {
-    /// Made by this crate, of nothing but its own text and a checked table name.
+    /// Made by this crate, of nothing but its own text and the table's quoted name.
     pub sql: Arc<str>,
     /// From `$1` on. One statement always has the same types.
     pub parameters: Vec<Value>,

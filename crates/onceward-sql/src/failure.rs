@@ -34,6 +34,12 @@ impl Failure {
         Self { code: None, text: text.into(), sent: false }
     }
 
+    /// A commit that the server has made, although a synchronous standby may lack it.
+    pub fn cancelled_wait() -> Self {
+        let text = "its wait for a synchronous standby was cancelled".into();
+        Self { code: Some("57014".into()), text, sent: true }
+    }
+
     /// The same failure, for a statement that was still waiting for its connection.
     pub fn before_sending(self) -> Self {
         Self { sent: false, ..self }
@@ -42,9 +48,20 @@ impl Failure {
     /// Whether the connection can be used again. A failover leaves a read-only server behind.
     pub fn keeps_connection(&self) -> bool {
         let code = self.code.as_deref();
-        // After 0A000 or 26000, a prepared statement is stale or gone.
+        // A standby answers 25006 or 55000. After 0A000 or 26000, a prepared statement is stale or gone.
         code == Some("57014")
-            || !self.hides_outcome() && !matches!(code, Some("25006" | "0A000" | "26000"))
+            || !self.hides_outcome() && !matches!(code, Some("25006" | "55000" | "0A000" | "26000"))
+    }
+
+    /// The error of a step in a caller's transaction, which only the caller can try again.
+    pub(crate) fn in_transaction(&self, step: &str) -> Error {
+        let kind = match self.code.as_deref() {
+            // A serialisation failure, and a deadlock.
+            Some("40001" | "40P01") => ErrorKind::Conflict,
+            _ => ErrorKind::Unavailable,
+        };
+        let code = self.code.as_ref().map(|code| format!(" (SQLSTATE {code})"));
+        Error::new(kind, format!("cannot {step}: {}{}", self.text, code.unwrap_or_default()))
     }
 
     /// A broken connection, or a server that stops or cancels, perhaps after the commit.
@@ -65,7 +82,7 @@ impl From<Failure> for Fault {
             "53100" => refused(ErrorKind::StorageFull),
             "XX001" | "XX002" => refused(ErrorKind::Damaged),
             // A read-only server, a lock's time-out, conflicts and shortages.
-            "25006" | "55P03" => Self::NotReached(text),
+            "25006" | "55000" | "55P03" => Self::NotReached(text),
             code if code.starts_with("40") || code.starts_with("53") => Self::NotReached(text),
             _ => refused(ErrorKind::Unavailable),
         }

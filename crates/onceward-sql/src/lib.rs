@@ -6,15 +6,18 @@
 mod batch;
 mod driver;
 mod failure;
+mod fitness;
 mod limiter;
 mod options;
 mod schema;
 mod server;
 mod session;
+mod standbys;
 mod statements;
 pub mod transaction;
 
-pub use driver::{Cell, Driver, Row, Rows, Statement, Value};
+pub use driver::{CancelledWait, Cell, Driver, Row, Rows, Statement, Value};
 pub use failure::{Failure, describe};
+pub use fitness::{Purpose, Unsynced};
 pub use options::Options;
 pub use session::Session;

@@ -22,7 +22,7 @@ use crate::{Driver, Row, Rows, Session, Statement};
 const RENEWAL_CONNECTIONS: usize = 2;
 
 /// How much of the pool a statement may draw on.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Share {
     /// Three quarters, so that a flood of claims cannot starve completions and renewals.
     Claims,

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use onceward::{Error, ErrorKind, Op, Result, Store, internal};
 use onceward_remote::Settings;
@@ -6,8 +6,8 @@ use onceward_remote::Settings;
 use crate::limiter::Limiter;
 use crate::schema::Table;
 use crate::server::Postgres;
-use crate::statements::Statements;
-use crate::{Driver, Session};
+use crate::standbys::Standbys;
+use crate::{Driver, Purpose, Session, Unsynced};
 
 /// Below the 2,704 bytes that an entry of a B-tree index may take.
 const ID_BYTES_MAX: usize = 2600;
@@ -21,6 +21,10 @@ pub struct Options {
     pub connections: usize,
     /// Whether a missing table is created.
     pub create_table: bool,
+    /// What becomes of a server with `fsync` off.
+    pub unsynced: Unsynced,
+    /// Whether connecting refuses a server or a table that is unfit.
+    pub purpose: Purpose,
     /// The store's options, the lease and the time-out.
     pub settings: Settings,
 }
@@ -29,7 +33,8 @@ impl Options {
     /// The defaults, with this many connections.
     pub fn new(connections: usize) -> Self {
         let (table, settings) = (Table::DEFAULT.into(), Settings::default());
-        Self { table, connections, create_table: true, settings }
+        let (unsynced, purpose) = (Unsynced::Refused, Purpose::Service);
+        Self { table, connections, create_table: true, unsynced, purpose, settings }
     }
 
     /// The SQL that sets up the table.
@@ -56,11 +61,16 @@ impl Options {
             }
             let (table, session) = (Table::new(&self.table)?, Session::new(timeout));
             let driver = Arc::new(make(session.clone())?);
+            let limiter = Limiter::new(driver, size, &session, timeout);
             Ok(Postgres {
-                limiter: Limiter::new(driver, size, &session, timeout),
-                sql: Statements::new(&table, &session.tag),
+                standbys: Standbys::new(limiter.clone(), &session.tag, timeout),
+                limiter,
+                statements: OnceLock::new(),
+                tag: session.tag,
                 table,
                 expired_doubts: Default::default(),
+                unsynced: self.unsynced,
+                purpose: self.purpose,
                 create_table: self.create_table && store.create,
             })
         })

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use onceward::{Error, ErrorKind, Result};
 use onceward_remote::Tried;
 
-use crate::Statement;
 use crate::limiter::{Limiter, Share};
+use crate::{Statement, Value};
 
 const VERSION: u64 = 1;
 /// Leaves room for `_version` and the suffixes of indexes in PostgreSQL's 63 bytes.
@@ -16,6 +16,17 @@ const SET_UP_LOCK: i64 = i64::from_be_bytes(*b"onceward");
 
 /// A checked name, as it stands between double quotes in SQL.
 pub(crate) struct Table(String);
+
+/// The quoted names of the store's two tables, with their schema. They mean the same under every
+/// `search_path`.
+pub(crate) struct Located {
+    pub(crate) records: String,
+    pub(crate) versions: String,
+}
+
+fn statement(sql: String) -> Statement {
+    Statement::new(&sql.into(), [])
+}
 
 impl Table {
     pub(crate) const DEFAULT: &str = "onceward_records";
@@ -36,23 +47,47 @@ impl Table {
         Ok(Self(parts.join("\".\"")))
     }
 
-    pub(crate) fn quoted(&self) -> String {
-        format!("\"{}\"", self.0)
-    }
-
     pub(crate) fn schema_sql(&self) -> String {
         include_str!("../schema/1.sql").replace(Self::DEFAULT, &self.0)
     }
 
-    pub(crate) async fn set_up(&self, limiter: &Arc<Limiter>, may_create: bool) -> Tried<()> {
-        let versions = format!("\"{}_version\"", self.0);
-        let statement = |sql: String| Statement::new(&sql.into(), []);
-        let exists = || statement(format!("SELECT to_regclass('{versions}') IS NOT NULL"));
+    /// The quoted schema, and the name within it. Unless it was given, the schema is the one in
+    /// which the `search_path` finds the table, or else would create it.
+    async fn locate(&self, limiter: &Arc<Limiter>) -> Tried<(String, &str)> {
+        if let Some((schema, name)) = self.0.split_once("\".\"") {
+            return Ok((format!("\"{schema}\""), name));
+        }
+        let name = &self.0;
+        let find = format!(
+            "SELECT convert_to(quote_ident(coalesce((
+                 SELECT nspname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+                 WHERE pg_class.oid = to_regclass('\"{name}_version\"')
+             ), current_schema())), 'UTF8')"
+        );
+        let row = limiter.query_one(statement(find)).await?;
+        let schema = row.optional_bytes(0)?.ok_or_else(|| {
+            let message = format!(
+                "the table {name} is missing, and the search_path has no schema that this role may \
+                 use; give the table as `schema.name`"
+            );
+            Error::new(ErrorKind::NotAStore, message)
+        })?;
+        Ok((String::from_utf8_lossy(schema).into(), name))
+    }
+
+    pub(crate) async fn set_up(&self, limiter: &Arc<Limiter>, may_create: bool) -> Tried<Located> {
+        let (schema, name) = self.locate(limiter).await?;
+        let [records, versions] = ["", "_version"].map(|end| format!("{schema}.\"{name}{end}\""));
+        let exists = || {
+            let sql = "SELECT to_regclass(convert_from($1, 'UTF8')) IS NOT NULL";
+            Statement::new(&sql.into(), [Value::Bytes(versions.as_bytes().into())])
+        };
         if may_create && !limiter.query_one(exists()).await?.bool(0)? {
-            // Another replica may have been first.
+            // This connection may have another path, and another replica may have been first.
             let create = format!(
-                "DO $$ BEGIN PERFORM pg_advisory_xact_lock({SET_UP_LOCK});\n{}
-                 EXCEPTION WHEN duplicate_table THEN NULL; END $$",
+                "DO $onceward$ BEGIN PERFORM pg_advisory_xact_lock({SET_UP_LOCK});
+                 SET LOCAL search_path = {schema};\n{}
+                 EXCEPTION WHEN duplicate_table THEN NULL; END $onceward$",
                 self.schema_sql()
             );
             limiter.query(Share::All, statement(create)).await?;
@@ -63,7 +98,7 @@ impl Table {
             version = limiter.query_one(newest).await?.optional_number(0)?;
         }
         let (kind, fault) = match version {
-            Some(VERSION) => return Ok(()),
+            Some(VERSION) => return Ok(Located { records, versions }),
             Some(newer @ VERSION..) => {
                 (ErrorKind::NewerFormat, format!("is {newer}; this release knows {VERSION}"))
             }

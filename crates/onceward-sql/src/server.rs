@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use onceward_core::{
     Blob, Cursor, Error, ErrorKind, Expect, Page, Record, RecordId, Scan, Seen, Swap, Swapped,
@@ -8,10 +8,12 @@ use onceward_remote::{
     Condition, ExpiredDoubts, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
 };
 
+use crate::fitness::{SYNCS, refuse_if_exposed};
 use crate::limiter::{Limiter, Share, no_row};
 use crate::schema::Table;
+use crate::standbys::{PRIMARY_IF_REPLICATED, Standbys};
 use crate::statements::{self, Statements, TALLY_ROWS};
-use crate::{Row, Statement, Value, batch};
+use crate::{CancelledWait, Purpose, Row, Statement, Unsynced, Value, batch};
 
 /// Enough to fill batches, and few enough to be served in time if each needs its own statement.
 const CLAIMS_PER_CONNECTION: usize = 8;
@@ -20,8 +22,13 @@ pub(crate) struct Postgres {
     pub(crate) limiter: Arc<Limiter>,
     pub(crate) table: Table,
     pub(crate) create_table: bool,
-    pub(crate) sql: Statements,
     pub(crate) expired_doubts: ExpiredDoubts,
+    pub(crate) unsynced: Unsynced,
+    pub(crate) purpose: Purpose,
+    pub(crate) standbys: Standbys,
+    pub(crate) tag: String,
+    /// Made at connecting, when the table's schema is known.
+    pub(crate) statements: OnceLock<Statements>,
 }
 
 fn id_in(row: &Row, index: usize) -> Tried<RecordId> {
@@ -47,15 +54,46 @@ fn bounds(tenant: Option<&TenantName>, after: Option<&Cursor>) -> [Value; 2] {
 }
 
 impl Postgres {
-    async fn read(&self, id: &RecordId, share: Share) -> Tried<Seen> {
-        let load = Statement::new(&self.sql.load, [Value::Bytes(id.as_bytes().into())]);
-        let row = self.limiter.query(share, load).await?.pop().ok_or_else(no_row)?;
-        Ok(Seen { record: record_in(&row, id)?.map(Into::into), now: row.time(0)? })
+    pub(crate) fn sql(&self) -> &Statements {
+        self.statements.get().expect("no store is handed out before it is prepared")
+    }
+
+    /// Runs a read, and returns its rows once the synchronous standbys have them.
+    async fn read_rows(&self, share: Share, read: Statement) -> Tried<Vec<Row>> {
+        let rows = self.limiter.query(share, read).await?;
+        self.standbys.confirm(&rows).await?;
+        Ok(rows)
+    }
+
+    /// The same for a write. Its commit has waited for the standbys, unless that was cancelled.
+    pub(crate) async fn write_rows(&self, share: Share, write: Statement) -> Tried<Vec<Row>> {
+        let rows = self.limiter.query(share, write).await?;
+        // A renewal is acknowledged to nobody.
+        if share != Share::Renewals
+            && self.limiter.driver.cancelled_wait() == CancelledWait::Succeeds
+        {
+            let confirmed = self.standbys.confirm(&rows).await;
+            confirmed.map_err(|fault| Fault::ReplyLost(fault.into_text()))?;
+        }
+        Ok(rows)
+    }
+
+    /// Also returns why the server gets no new claims, if so.
+    async fn read(&self, id: &RecordId, share: Share) -> Tried<(Seen, Option<Error>)> {
+        let load = Statement::new(&self.sql().load, [Value::Bytes(id.as_bytes().into())]);
+        let row = self.read_rows(share, load).await?.pop().ok_or_else(no_row)?;
+        let seen = Seen { record: record_in(&row, id)?.map(Into::into), now: row.time(0)? };
+        Ok((seen, self.unsynced.refusal(row.bool(3)?)))
     }
 
     /// Returns when the row was written, if it was.
     pub(crate) async fn write(&self, write: Statement, share: Share) -> Tried<Option<Timestamp>> {
-        self.limiter.query(share, write).await?.pop().map(|row| row.time(0)).transpose()
+        self.write_rows(share, write).await?.pop().map(|row| row.time(0)).transpose()
+    }
+
+    /// A statement that needs no table.
+    fn select(&self, columns: &str) -> Statement {
+        Statement::new(&format!("{} SELECT {columns}", self.tag).into(), [])
     }
 
     /// Counts the expired rows that the statement deletes.
@@ -81,8 +119,8 @@ impl Postgres {
             return Ok(());
         }
         let ids = unsettled.iter().map(|(claim, _)| claim.write.id().as_bytes().into()).collect();
-        let load = Statement::new(&self.sql.load_many, [Value::BytesArray(ids)]);
-        for row in self.limiter.query(Share::Claims, load).await? {
+        let load = Statement::new(&self.sql().load_many, [Value::BytesArray(ids)]);
+        for row in self.read_rows(Share::Claims, load).await? {
             let id = id_in(&row, 3)?;
             let seen = Seen { record: record_in(&row, &id)?.map(Into::into), now: row.time(0)? };
             for (_, answer) in unsettled.iter_mut().filter(|(claim, _)| *claim.write.id() == id) {
@@ -96,19 +134,20 @@ impl Postgres {
     async fn look_and_write(&self, swap: &Swap) -> Tried<Swapped> {
         let (share, is_new_key) = (Share::of(swap), swap.expect == Expect::Vacant);
         loop {
-            let seen = self.read(swap.write.id(), share).await?;
+            let (seen, refusal) = self.read(swap.write.id(), share).await?;
             if !swap.expect.is_met(seen.record.as_deref(), seen.now) {
                 return Ok(Swapped::Refused(seen));
             }
+            refusal.filter(|_| swap.admits()).map_or(Ok(()), Err)?;
             let write = match is_new_key {
-                true => statements::of_swap(&self.sql.replace_expired, swap),
-                false => self.sql.swap(swap),
+                true => statements::of_swap(&self.sql().replace_expired, swap),
+                false => self.sql().swap(swap),
             };
             match self.write(write, share).await? {
                 Some(now) => return Ok(Swapped::Applied(now)),
                 None if is_new_key => {
                     let id = Value::Bytes(swap.write.id().as_bytes().into());
-                    self.sweep(Statement::new(&self.sql.sweep_doubt, [id]), share).await?;
+                    self.sweep(Statement::new(&self.sql().sweep_doubt, [id]), share).await?;
                 }
                 None => return Err(Fault::NotReached("a transaction holds the key's row".into())),
             }
@@ -125,16 +164,25 @@ impl Server for Postgres {
     }
 
     async fn prepare(&self) -> Tried<()> {
-        self.table.set_up(&self.limiter, self.create_table).await
+        if self.purpose == Purpose::Service {
+            let syncs = self.limiter.query_one(self.select(SYNCS)).await?.bool(0)?;
+            self.unsynced.refusal(syncs).map_or(Ok(()), Err)?;
+        }
+        let table = self.table.set_up(&self.limiter, self.create_table).await?;
+        if self.purpose == Purpose::Service {
+            refuse_if_exposed(&table, &self.limiter).await?;
+        }
+        self.statements.get_or_init(|| Statements::new(&table, &self.tag, self.unsynced));
+        Ok(())
     }
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
-        self.read(id, Share::All).await
+        Ok(self.read(id, Share::All).await?.0)
     }
 
     async fn swap(&self, swap: &Swap, prospect: Prospect) -> Tried<Swapped> {
         if prospect == Prospect::Open
-            && let Some(now) = self.write(self.sql.swap(swap), Share::of(swap)).await?
+            && let Some(now) = self.write(self.sql().swap(swap), Share::of(swap)).await?
         {
             return Ok(Swapped::Applied(now));
         }
@@ -163,8 +211,8 @@ impl Server for Postgres {
     async fn scan(&self, scan: &Scan) -> Tried<Page> {
         let [start, end] = bounds(scan.tenant.as_ref(), scan.after.as_ref());
         let next_page =
-            Statement::new(&self.sql.scan, [start, end, Value::Bool(scan.unfinished_only)]);
-        let rows = self.limiter.query(Share::All, next_page).await?;
+            Statement::new(&self.sql().scan, [start, end, Value::Bool(scan.unfinished_only)]);
+        let rows = self.read_rows(Share::All, next_page).await?;
         let mut page = Page { records: Vec::new(), now: Timestamp::default(), next: None };
         for row in &rows {
             page.records.extend(record_in(row, &id_in(row, 3)?)?);
@@ -180,7 +228,7 @@ impl Server for Postgres {
     }
 
     async fn tally(&self, tenant: Option<&TenantName>, after: Option<&Cursor>) -> Tried<Tally> {
-        let next_page = Statement::new(&self.sql.tally, bounds(tenant, after));
+        let next_page = Statement::new(&self.sql().tally, bounds(tenant, after));
         let rows = self.limiter.query(Share::All, next_page).await?;
         let mut tally = Tally { records: Vec::new(), now: Timestamp::default(), next: None };
         for row in &rows {
@@ -197,7 +245,7 @@ impl Server for Postgres {
     }
 
     async fn sweep_batch(&self) -> Tried<u64> {
-        self.sweep(Statement::new(&self.sql.sweep, []), Share::All).await
+        self.sweep(Statement::new(&self.sql().sweep, []), Share::All).await
     }
 
     fn doubts_expired(&self) -> u64 {
@@ -205,20 +253,26 @@ impl Server for Postgres {
     }
 
     async fn check(&self) -> Tried<Condition> {
-        let row = self.limiter.query_one(Statement::new(&self.sql.check, [])).await?;
+        let columns = format!(
+            "pg_is_in_recovery(), {SYNCS}, current_setting('transaction_read_only') = 'on'"
+        );
+        let row = self.limiter.query_one(self.select(&columns)).await?;
         if row.bool(0)? {
             // The next try may reach the primary.
             self.limiter.driver.drop_idle();
             return Err(Fault::NotReached("it is a standby".into()));
         }
         let read_only = || Error::new(ErrorKind::Unavailable, "PostgreSQL is read-only");
-        Ok(Condition { synced: row.bool(1)?, refusal: row.bool(2)?.then(read_only) })
+        let synced = row.bool(1)?;
+        let refusal = self.unsynced.refusal(synced).or(row.bool(2)?.then(read_only));
+        Ok(Condition { synced, refusal })
     }
 
     /// Only a commit shows that the table is not locked, and that a synchronous standby answers.
     async fn try_writing(&self) -> Tried<()> {
-        let write = Statement::new(&self.sql.try_writing, []);
-        self.limiter.query(Share::Claims, write).await.map(drop)
+        let write = Statement::new(&self.sql().try_writing, []);
+        self.limiter.query(Share::Claims, write).await?;
+        self.read_rows(Share::Claims, self.select(PRIMARY_IF_REPLICATED)).await.map(drop)
     }
 
     fn has_overdue_requests(&self) -> bool {

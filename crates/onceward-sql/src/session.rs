@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use onceward_remote::Timeout;
 
-/// Turns `synchronous_commit` on if it is off, and leaves a stronger or a local one alone.
+/// Has a commit wait until the server and its synchronous standbys have synced it. The setting is
+/// made even if it has that value already, because a reload changes only what was never set.
 pub(crate) fn durable_commit(is_local: bool) -> String {
     format!(
-        "CASE WHEN current_setting('synchronous_commit') = 'off' \
-         THEN set_config('synchronous_commit', 'on', {is_local}) END"
+        "set_config('synchronous_commit', CASE current_setting('synchronous_commit') \
+         WHEN 'remote_apply' THEN 'remote_apply' ELSE 'on' END, {is_local})"
     )
 }
 
@@ -36,10 +37,12 @@ impl Session {
             timeout.for_one_try().as_millis(),
         );
         // The server gives up on a statement when the store does. A plan that was made while the
-        // table was small must still use the index once it is large.
+        // table was small must still use the index once it is large. Only a warning tells of a
+        // cancelled wait for a standby.
         let set = |verb| {
             format!(
-                "{verb} statement_timeout = {try_ms}; {verb} enable_seqscan = off; {verb} jit = off"
+                "{verb} statement_timeout = {try_ms}; {verb} enable_seqscan = off; {verb} jit = off; \
+                 {verb} client_min_messages = warning"
             )
         };
         // A swap must see the newest row.

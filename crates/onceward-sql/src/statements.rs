@@ -5,9 +5,11 @@ use std::sync::Arc;
 use onceward_core::{Expect, Scan, Span, Swap, Timestamp, Version};
 use onceward_remote::Row;
 
-use crate::schema::Table;
+use crate::fitness::SYNCS;
+use crate::schema::Located;
 use crate::session::durable_commit;
-use crate::{Statement, Value};
+use crate::standbys::PRIMARY_IF_REPLICATED;
+use crate::{Statement, Unsynced, Value};
 
 /// The server's clock. A double holds microseconds exactly until the year 2255.
 const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1e6)::bigint";
@@ -15,6 +17,8 @@ pub(crate) const TALLY_ROWS: usize = 5000;
 
 /// A write returns the server's time if it wrote. No write waits for a row that a caller's
 /// transaction may have locked, because that would hold a connection for as long as the caller.
+///
+/// Rows that show or acknowledge a record end with [`PRIMARY_IF_REPLICATED`].
 pub(crate) struct Statements {
     pub(crate) load: Arc<str>,
     /// Leaves out large records, which are read one by one.
@@ -23,7 +27,8 @@ pub(crate) struct Statements {
     /// Takes the parameters of `insert`, and leaves a key in doubt to `sweep_doubt`.
     pub(crate) replace_expired: Arc<str>,
     complete: Arc<str>,
-    /// The same for a caller's transaction, whose settings are not the store's.
+    /// The same for a caller's transaction, whose settings are not the store's. It returns whether
+    /// it wrote under a savepoint, and whether the server has synchronous standbys.
     pub(crate) complete_durably: Arc<str>,
     update_unlocked: ByCondition,
     delete_unlocked: ByCondition,
@@ -36,7 +41,6 @@ pub(crate) struct Statements {
     /// These two return a row for each that they delete, with its id if it was in doubt.
     pub(crate) sweep: Arc<str>,
     pub(crate) sweep_doubt: Arc<str>,
-    pub(crate) check: Arc<str>,
     pub(crate) try_writing: Arc<str>,
 }
 
@@ -47,13 +51,14 @@ struct ByCondition {
 }
 
 impl Statements {
-    pub(crate) fn new(table: &Table, tag: &str) -> Self {
+    pub(crate) fn new(table: &Located, tag: &str, unsynced: Unsynced) -> Self {
         macro_rules! sql {
             ($text:literal) => {
                 Arc::from(format!("{tag} {}", format!($text)))
             };
         }
-        let table = table.quoted();
+        let (table, primary) = (&table.records, PRIMARY_IF_REPLICATED);
+        let admits_claims = unsynced.admits_claims();
         let (page_rows, page_bytes) = (Scan::PAGE_RECORDS, Scan::PAGE_BYTES);
         let live =
             format!("SELECT written_at, record FROM {table} WHERE id = $1 AND expires_at > {NOW}");
@@ -73,10 +78,10 @@ impl Statements {
                 "id = ANY (ARRAY (SELECT id FROM {table} WHERE {condition} FOR UPDATE SKIP LOCKED))"
             )
         };
-        let unless_locked = |write: &str, token, step| {
-            let [version, held] = [is_version(token, step), is_held(token, step)]
+        let unless_locked = |write: &str, version: String, held: String| {
+            let [version, held] = [version, held]
                 .map(|condition| unlocked(&condition))
-                .map(|condition| sql!("{write} WHERE {condition} RETURNING {NOW}"));
+                .map(|condition| sql!("{write} WHERE {condition} RETURNING {NOW}, {primary}"));
             ByCondition { version, held }
         };
         let (owner_holds_it, durably) = (is_held("$11", "$12"), durable_commit(true));
@@ -95,41 +100,56 @@ impl Statements {
         let next_rows = format!("FROM {table} WHERE id > $1 AND id < $2 ORDER BY id");
         Self {
             load: sql!(
-                "SELECT {NOW}, written_at, record FROM (SELECT) one LEFT JOIN ({live}) live ON true"
+                "SELECT {NOW}, written_at, record, {SYNCS}, {primary}
+                 FROM (SELECT) one LEFT JOIN ({live}) live ON true"
             ),
             load_many: sql!(
-                "SELECT {NOW}, written_at, record, id FROM {table}
+                "SELECT {NOW}, written_at, record, id, {primary} FROM {table}
                  WHERE id = ANY ($1) AND expires_at > {NOW} AND bytes <= 65536"
             ),
             // The look-up keeps it from waiting for a locked row. Returning the row in the way from
             // the same statement would slow every fresh claim.
             insert: sql!(
                 "INSERT INTO {table} (id, {columns}) SELECT $1, {values}
-                 WHERE NOT EXISTS (SELECT FROM {table} WHERE id = $1)
-                 ON CONFLICT (id) DO NOTHING RETURNING {NOW}"
+                 WHERE {admits_claims} AND NOT EXISTS (SELECT FROM {table} WHERE id = $1)
+                 ON CONFLICT (id) DO NOTHING RETURNING {NOW}, {primary}"
             ),
             replace_expired: sql!(
                 "INSERT INTO {table} AS old (id, {columns}) VALUES ($1, {values})
                  ON CONFLICT (id) DO UPDATE SET ({columns}) = ({values})
-                 WHERE old.expires_at <= {NOW} AND NOT old.unfinished RETURNING {NOW}"
+                 WHERE old.expires_at <= {NOW} AND NOT old.unfinished RETURNING {NOW}, {primary}"
             ),
-            complete: sql!("{update} WHERE {owner_holds_it} RETURNING {NOW}"),
-            complete_durably: format!("{update} WHERE {owner_holds_it} RETURNING {durably}").into(),
-            update_unlocked: unless_locked(&update, "$11", "$12"),
-            delete_unlocked: unless_locked(&format!("DELETE FROM {table}"), "$2", "$3"),
+            complete: sql!("{update} WHERE {owner_holds_it} RETURNING {NOW}, {primary}"),
+            complete_durably: format!(
+                "{update} WHERE {owner_holds_it} RETURNING
+                     xmin::text::bigint <> txid_current() % 4294967296,
+                     {primary} IS NOT NULL, {durably}"
+            )
+            .into(),
+            // With a lease in `$5`, a write on a version is a takeover, and so a new claim.
+            update_unlocked: unless_locked(
+                &update,
+                format!("{} AND ($5 IS NULL OR {admits_claims})", is_version("$11", "$12")),
+                is_held("$11", "$12"),
+            ),
+            delete_unlocked: unless_locked(
+                &format!("DELETE FROM {table}"),
+                is_version("$2", "$3"),
+                is_held("$2", "$3"),
+            ),
             // The order keeps two batches from a deadlock.
             claim_many: sql!(
                 "INSERT INTO {table} (id, {columns})
                  SELECT id, token, step, {NOW}, {NOW} + held_for, {NOW} + kept_for, claimed_at, unfinished, bytes, record
                  FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9)
                      AS new (id, token, step, held_for, kept_for, claimed_at, unfinished, bytes, record)
-                 WHERE (SELECT true FROM {table} AS old WHERE old.id = new.id) IS NULL
-                 ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING {NOW}, token"
+                 WHERE {admits_claims} AND (SELECT true FROM {table} AS old WHERE old.id = new.id) IS NULL
+                 ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING {NOW}, token, {primary}"
             ),
-            complete_many: sql!("{update_many} WHERE {owners_hold_them} RETURNING {NOW}, token"),
-            update_unlocked_many: sql!("{update_many} WHERE {unlocked_rows} RETURNING {NOW}, token"),
+            complete_many: sql!("{update_many} WHERE {owners_hold_them} RETURNING {NOW}, token, {primary}"),
+            update_unlocked_many: sql!("{update_many} WHERE {unlocked_rows} RETURNING {NOW}, token, {primary}"),
             scan: sql!(
-                "SELECT {NOW}, written_at, CASE WHEN wanted THEN record END, id, read FROM (
+                "SELECT {NOW}, written_at, CASE WHEN wanted THEN record END, id, read, {primary} FROM (
                      SELECT *, count(*) OVER () AS read,
                          sum(bytes * wanted::int) OVER (ORDER BY id) - bytes * wanted::int AS before
                      FROM (
@@ -154,16 +174,12 @@ impl Statements {
             sweep_doubt: sql!(
                 "DELETE FROM {table} WHERE id = $1 AND expires_at <= {NOW} AND unfinished RETURNING id"
             ),
-            check: sql!(
-                "SELECT pg_is_in_recovery(), current_setting('fsync') = 'on',
-                     current_setting('transaction_read_only') = 'on'"
-            ),
             // No record has an empty id, and nobody else ever sees this row.
             try_writing: sql!(
-                "DO $$ BEGIN
+                "DO $onceward$ BEGIN
                      INSERT INTO {table} (id, {columns}) VALUES ('', '', 0, 0, NULL, 0, NULL, false, 0, '');
                      DELETE FROM {table} WHERE id = '';
-                 END $$"
+                 END $onceward$"
             ),
         }
     }

@@ -1,4 +1,4 @@
-//! The two steps of a completion in a caller's transaction, each within the store's time-out.
+//! The steps of a completion in a caller's transaction, each within the store's time-out.
 
 use std::any::Any;
 use std::time::Duration;
@@ -6,11 +6,37 @@ use std::time::Duration;
 use futures_lite::future::or;
 use futures_timer::Delay;
 use onceward::{Claim, Error, ErrorKind, Result, internal};
-use onceward_core::{Swap, Uncertain};
-use onceward_remote::{Remote, Settings};
+use onceward_core::{Backend, Caller, Swap, Uncertain};
+use onceward_remote::{Remote, Settings, Tried};
 
 use crate::server::Postgres;
-use crate::{Failure, Statement, statements};
+use crate::{Failure, Row, Rows, Statement, statements};
+
+const WRITING: &str = "complete in the transaction";
+
+/// A completion that waits for its commit.
+#[derive(Debug)]
+pub struct Written {
+    /// Whether the server has a savepoint open. That may also be one that was rolled back, so only
+    /// the driver knows whether its own commit would end the transaction.
+    pub is_under_savepoint: bool,
+    has_standbys: bool,
+}
+
+impl Written {
+    fn of(row: &Row) -> Tried<Self> {
+        Ok(Self { is_under_savepoint: row.bool(0)?, has_standbys: row.bool(1)? })
+    }
+}
+
+/// What a driver's transaction stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Nesting {
+    /// Its commit is the server's.
+    Outermost,
+    /// Its commit stores nothing yet.
+    Savepoint,
+}
 
 fn remote(claim: &Claim) -> Result<&Remote<Postgres>> {
     let remote = (internal::backend(claim) as &dyn Any).downcast_ref();
@@ -36,30 +62,55 @@ async fn in_time<T>(
     or(step, timed_out).await
 }
 
-/// Writes the completion with `execute`, which returns how many rows it changed.
-pub async fn write<F: Future<Output = Result<u64, Failure>>>(
+/// Writes the completion with `query`.
+pub async fn write<F: Future<Output = Rows>>(
     claim: &Claim,
     completion: &Swap,
-    execute: impl FnOnce(Statement) -> F,
+    query: impl FnOnce(Statement) -> F,
+) -> Result<Written> {
+    let sql = &remote(claim)?.server().sql().complete_durably;
+    let rows = in_time(claim, query(statements::of_swap(sql, completion))).await;
+    let rows = rows.map_err(|failure| failure.in_transaction(WRITING))?;
+    let row = rows.first().ok_or_else(|| internal::lost(claim))?;
+    Written::of(row).map_err(|fault| Error::new(ErrorKind::Damaged, fault.into_text()))
+}
+
+/// Fails unless `nesting` finds the outermost transaction.
+pub async fn refuse_savepoint(
+    claim: &Claim,
+    nesting: impl Future<Output = Result<Nesting, Failure>>,
 ) -> Result<()> {
-    let statement = statements::of_swap(&remote(claim)?.server().sql.complete_durably, completion);
-    match in_time(claim, execute(statement)).await {
-        Ok(0) => Err(internal::lost(claim)),
-        Ok(_) => Ok(()),
-        Err(Failure { text, .. }) => {
-            let message = format!("cannot complete in the transaction: {text}");
-            Err(Error::new(ErrorKind::Unavailable, message))
-        }
+    let message = "the transaction is a savepoint, whose commit would store nothing yet; pass \
+                   the outermost transaction";
+    match in_time(claim, nesting).await.map_err(|failure| failure.in_transaction(WRITING))? {
+        Nesting::Outermost => Ok(()),
+        Nesting::Savepoint => Err(Error::new(ErrorKind::InvalidInput, message)),
     }
 }
 
-/// Waits for the commit.
+/// Waits for the commit, and until the synchronous standbys have it.
 pub async fn commit(
     claim: &Claim,
+    completion: &Swap,
+    written: Written,
     commit: impl Future<Output = Result<(), Failure>>,
 ) -> Result<()> {
     in_time(claim, commit).await.map_err(|failure| {
-        let error = Error::new(ErrorKind::Unavailable, format!("cannot commit: {}", failure.text));
+        let error = failure.in_transaction("commit");
         if failure.hides_outcome() { error.uncertain() } else { error }
-    })
+    })?;
+    if written.has_standbys { confirm(claim, completion).await } else { Ok(()) }
+}
+
+/// The warning of a cancelled wait goes to the caller's connection, where the store cannot see it.
+/// So it reads the record, because a read shows only what the standbys have.
+async fn confirm(claim: &Claim, completion: &Swap) -> Result<()> {
+    let own = completion.write.record().map(|record| record.version);
+    let cause = match remote(claim)?.load(completion.write.id(), Caller::Async).await {
+        Ok(seen) if seen.record.as_ref().map(|record| record.version) == own => return Ok(()),
+        Ok(_) => "the server no longer has it".into(),
+        Err(error) => error.to_string(),
+    };
+    let message = format!("cannot confirm that the standbys have the commit: {cause}");
+    Err(Error::new(ErrorKind::Unavailable, message).uncertain())
 }

@@ -2,7 +2,7 @@ use std::fmt;
 use std::time::Duration;
 
 use onceward::{Error, ErrorKind, Op, Result, Store};
-use onceward_sql::Options;
+use onceward_sql::{Options, Unsynced};
 use sqlx::PgPool;
 use tokio::runtime::Handle;
 
@@ -57,6 +57,13 @@ impl Builder {
         self
     }
 
+    /// Accepts a server that has `fsync` off, as one for tests may. A crash of its machine can lose
+    /// keys, and **their work can then run twice with no warning**.
+    pub fn allow_unsynced(mut self) -> Self {
+        self.options.unsynced = Unsynced::Allowed;
+        self
+    }
+
     /// How long after a replica dies or stalls its claims count as abandoned. The default is 10
     /// seconds. Live claims are renewed two to five times in a lease.
     pub fn lease(mut self, lease: Duration) -> Self {
@@ -84,6 +91,8 @@ impl Builder {
     ///
     /// # Errors
     /// [`Unavailable`](ErrorKind::Unavailable) if the server is down or refuses,
+    /// [`Unsupported`](ErrorKind::Unsupported) if it has `fsync` off or default privileges
+    /// have opened the table to other roles,
     /// [`InvalidInput`](ErrorKind::InvalidInput) for a setting or outside a runtime, and
     /// [`NewerFormat`](ErrorKind::NewerFormat) for a table of a later release.
     pub fn connect(self) -> Op<Store> {

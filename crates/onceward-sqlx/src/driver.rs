@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use onceward_core::BoxFuture;
-use onceward_sql::{Driver, Failure, Rows, Session, Statement};
+use onceward_sql::{CancelledWait, Driver, Failure, Rows, Session, Statement};
 use sqlx::pool::PoolConnection;
 use sqlx::{AssertSqlSafe, Connection, PgConnection, PgPool, Postgres, raw_sql};
 use tokio::runtime::Handle;
@@ -89,6 +89,11 @@ impl Driver for Sqlx {
             rows
         };
         Self::on_runtime(&runtime, work.boxed())
+    }
+
+    /// sqlx logs the server's warnings, and passes none on.
+    fn cancelled_wait(&self) -> CancelledWait {
+        CancelledWait::Succeeds
     }
 
     fn run_apart(self: Arc<Self>, statement: Statement) -> BoxFuture<Rows> {

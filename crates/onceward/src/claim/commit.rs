@@ -23,17 +23,22 @@ impl Claim {
     /// Stores a success in your own transaction and commits it, so that your rows and the result
     /// are stored together or not at all.
     ///
-    /// The transaction must be on the store's PostgreSQL database. Pass the outermost one: to
-    /// commit a savepoint stores nothing yet. If all your effects are in the transaction, it is
-    /// safe to treat [`Outcome::Recovered`](crate::Outcome::Recovered) like a new claim. The
+    /// The transaction must be on the store's PostgreSQL database. If all your effects are in it,
+    /// it is safe to treat [`Outcome::Recovered`](crate::Outcome::Recovered) like a new claim. The
     /// crates `onceward-sqlx` and `onceward-postgres` have examples.
     ///
     /// # Errors
-    /// [`ClaimLost`](crate::ErrorKind::ClaimLost), [`TooLarge`](crate::ErrorKind::TooLarge),
-    /// [`Unavailable`](crate::ErrorKind::Unavailable) if the database refuses or does not answer
-    /// within the store's time-out, and [`Unsupported`](crate::ErrorKind::Unsupported) for a claim
-    /// of another backend. The transaction is then rolled back and the key abandoned, unless the
-    /// error [may have committed](crate::Error::may_have_committed).
+    /// - [`ClaimLost`](crate::ErrorKind::ClaimLost) and [`TooLarge`](crate::ErrorKind::TooLarge).
+    /// - [`Conflict`](crate::ErrorKind::Conflict) for a serialisation failure or a deadlock, with
+    ///   its SQLSTATE in the message. Claim the key again, and repeat the transaction.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for a savepoint, whose commit would store
+    ///   nothing yet. Pass the outermost transaction.
+    /// - [`Unavailable`](crate::ErrorKind::Unavailable) if the database refuses, or if it or a
+    ///   synchronous standby does not answer within the store's time-out.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) for a claim of another backend.
+    ///
+    /// The transaction is then rolled back and the key abandoned, unless the error
+    /// [may have committed](crate::Error::may_have_committed).
     pub async fn complete_and_commit<Driver>(
         self,
         transaction: impl SqlTransaction<Driver>,
