@@ -2,10 +2,12 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use onceward::ErrorKind;
+use onceward::{Claim, ErrorKind};
+use onceward_postgres::tokio_postgres::types::FromSqlOwned;
 use onceward_postgres::tokio_postgres::{self, Client, NoTls};
 use onceward_testkit::claimed;
 use onceward_testkit::conformance::records::essence;
+use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
 use super::*;
 use crate::support::*;
@@ -18,6 +20,169 @@ pub(super) async fn client_of(url: &str) -> Client {
     let (client, connection) = tokio_postgres::connect(url, NoTls).await.unwrap();
     tokio::spawn(connection);
     client
+}
+
+pub(super) fn run(url: &str, sql: &str) {
+    APPLICATION.block_on(async { client_of(url).await.batch_execute(sql).await }).unwrap();
+}
+
+pub(super) fn ask<T: FromSqlOwned>(url: &str, sql: &str) -> T {
+    let row = APPLICATION.block_on(async { client_of(url).await.query_typed_one(sql, &[]).await });
+    row.unwrap().get(0)
+}
+
+/// A driver, and where it connects.
+#[derive(Clone, Debug)]
+pub(super) struct Route {
+    pub driver: Server,
+    pub url: String,
+}
+
+/// Both drivers, directly and through PgBouncer.
+pub(super) fn routes() -> Vec<Route> {
+    let urls = [Server::Postgres, Server::PgBouncer].map(Server::url);
+    let with = |driver| urls.clone().map(|url| Route { driver, url });
+    [Server::Postgres, Server::Sqlx].map(with).concat()
+}
+
+impl Route {
+    /// The lease outlasts the test, so no renewal meets a transaction.
+    pub fn connect(&self, table: &str) -> onceward::Result<Store> {
+        let timeout = Duration::from_secs(20);
+        self.driver.connect_with_lease(&self.url, table, Store::builder(), timeout, HOUR).blocking()
+    }
+
+    /// Completes the claim in a transaction of this driver, after `sql`.
+    pub fn commit(&self, claim: Claim, sql: &str) -> onceward::Result<()> {
+        self.commit_after(claim, sql, async || ())
+    }
+
+    /// The same, with `meanwhile` between the two.
+    pub fn commit_after(
+        &self,
+        claim: Claim,
+        sql: &str,
+        meanwhile: impl AsyncFnOnce(),
+    ) -> onceward::Result<()> {
+        APPLICATION.block_on(async {
+            if self.driver == Server::Sqlx {
+                let mut connection = PgConnection::connect(&self.url).await.unwrap();
+                let mut transaction = connection.begin().await.unwrap();
+                sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut *transaction).await.unwrap();
+                meanwhile().await;
+                return claim.complete_and_commit(transaction, "receipt").await;
+            }
+            let mut client = client_of(&self.url).await;
+            let transaction = client.transaction().await.unwrap();
+            transaction.batch_execute(sql).await.unwrap();
+            meanwhile().await;
+            claim.complete_and_commit(transaction, "receipt").await
+        })
+    }
+}
+
+/// A new schema in which default privileges open every new table to a new role and to everybody.
+/// Both have the name that is returned.
+fn schema_with_default_privileges() -> String {
+    let name = namespace();
+    let set_up = format!(
+        "CREATE ROLE {name}; CREATE SCHEMA {name}; GRANT USAGE ON SCHEMA {name} TO PUBLIC;
+         ALTER DEFAULT PRIVILEGES IN SCHEMA {name} GRANT ALL ON TABLES TO {name};
+         ALTER DEFAULT PRIVILEGES IN SCHEMA {name} GRANT SELECT ON TABLES TO PUBLIC"
+    );
+    run(&Server::Postgres.url(), &set_up);
+    name
+}
+
+/// The manual's grants to `role`, for the table `keys` in the schema `name` and the role `name`.
+pub(super) fn documented_grants(role: &str, name: &str) -> String {
+    let lines = include_str!("../../../docs/postgresql.md").lines();
+    let grants = lines.filter(|it| it.starts_with("GRANT ") && it.ends_with(&format!(" {role};")));
+    (String::from_iter(grants).replace(&format!("TO {role};"), &format!("TO {name};")))
+        .replace("SCHEMA public", &format!("SCHEMA {name}"))
+        .replace("onceward_records", &format!("{name}.keys"))
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_new_table_is_closed_to_the_roles_of_default_privileges() {
+    let (url, name) = (Server::Postgres.url(), schema_with_default_privileges());
+    for route in routes() {
+        route.connect(&format!("{name}.{}", namespace())).unwrap();
+    }
+    let by_hand = onceward_postgres::builder(&url).table(format!("{name}.keys"));
+    run(&url, &by_hand.schema_sql().unwrap());
+    let open = format!(
+        "SELECT array_agg(has_table_privilege('{name}', oid, 'SELECT, INSERT, UPDATE, DELETE, TRUNCATE'))
+         FROM pg_class WHERE relkind = 'r' AND relnamespace = '{name}'::regnamespace"
+    );
+    assert_eq!(ask::<Vec<bool>>(&url, &open), [false; 10]);
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn an_older_table_that_default_privileges_opened_is_refused_until_the_error_is_followed() {
+    for route in routes() {
+        let name = schema_with_default_privileges();
+        let table = format!("{name}.keys");
+        let dump = include_str!("../../fixtures/shared-1/postgres.sql");
+        let create = dump.replace("onceward_records", "keys");
+        run(&route.url, &format!("BEGIN; SET LOCAL search_path = {name}; {create}; COMMIT"));
+        let error = route.connect(&table).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        run(&route.url, error.to_string().split('`').nth(1).unwrap());
+        let may_read = format!("SELECT has_table_privilege('{name}', '{table}', 'SELECT')");
+        assert!(!ask::<bool>(&route.url, &may_read));
+        // What is granted on purpose is no fault.
+        run(&route.url, &documented_grants("app", &name));
+        let tenant = route.connect(&table).unwrap().tenant("shop").unwrap();
+        assert_eq!(result_of(&tenant, "completed").unwrap(), b"yes");
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn the_documented_grants_are_enough_for_a_store() {
+    let (url, name) = (Server::Postgres.url(), schema_with_default_privileges());
+    let table = format!("{name}.keys");
+    Server::Postgres.open(&table, Store::builder());
+    run(&url, &format!("ALTER ROLE {name} LOGIN; {}", documented_grants("app", &name)));
+    for driver in [Server::Postgres, Server::Sqlx] {
+        let route = Route { driver, url: url.replace("onceward@", &format!("{name}@")) };
+        let store = route.connect(&table).unwrap();
+        let tenant = store.tenant(&namespace()).unwrap();
+        fill_gently(&tenant, 50);
+        route.commit(claimed(claim(&tenant, "key")), "").unwrap();
+        store.health().blocking().unwrap();
+        store.sweep().blocking().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_store_keeps_its_table_when_the_search_path_of_its_pool_changes() {
+    let (url, name) = (Server::Postgres.url(), namespace());
+    let schema = format!(r#""It's ""{name}"" $$.""#);
+    run(&url, &format!("CREATE SCHEMA {schema}"));
+    APPLICATION.block_on(async {
+        let pool = PgPoolOptions::new().max_connections(1).connect(&url).await.unwrap();
+        let set_path = async |path: &str| {
+            let set = AssertSqlSafe(format!("SET search_path = {path}"));
+            sqlx::raw_sql(set).execute(&pool).await.unwrap();
+        };
+        let connect = || onceward_sqlx::builder(&pool).table(&name).connect();
+        set_path(&schema).await;
+        let first = connect().await.unwrap();
+        // The table is found further along the path, and no second one is made.
+        set_path(&format!("public, {schema}")).await;
+        let second = connect().await.unwrap();
+        set_path("public").await;
+        complete(&first.tenant("shop").unwrap(), "key", "receipt");
+        assert_eq!(result_of(&second.tenant("shop").unwrap(), "key").unwrap(), b"receipt");
+        first.health().await.unwrap();
+        set_path("absent").await;
+        assert_eq!(connect().await.unwrap_err().kind(), ErrorKind::NotAStore);
+    });
 }
 
 #[tokio::test]

@@ -18,6 +18,7 @@ pub enum Network {
 
 pub struct Proxy {
     pub url: String,
+    pub port: u16,
     network: Arc<Mutex<Network>>,
     upstream: Arc<Mutex<String>>,
 }
@@ -27,7 +28,8 @@ impl Proxy {
         let upstream =
             url.split(['/', '@']).find(|part| part.starts_with("127.")).unwrap().to_owned();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = url.replace(&upstream, &listener.local_addr().unwrap().to_string());
+        let own = listener.local_addr().unwrap();
+        let url = url.replace(&upstream, &own.to_string());
         let network = Arc::new(Mutex::new(Network::Works));
         let upstream = Arc::new(Mutex::new(upstream));
         let (shared, address) = (network.clone(), upstream.clone());
@@ -42,7 +44,7 @@ impl Proxy {
                 }
             }
         });
-        Self { url, network, upstream }
+        Self { url, port: own.port(), network, upstream }
     }
 
     /// Leads new connections to another port, as a name that is moved after a failover does.

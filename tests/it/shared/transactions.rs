@@ -9,11 +9,11 @@ use onceward::{Claim, ErrorKind, Outcome, Resolution, Status};
 use onceward_http::{Completion, IdempotencyLayer};
 use onceward_postgres::CompleteIn;
 use onceward_testkit::{claimed, fingerprint, recovered};
-use sqlx::{AssertSqlSafe, PgPool};
+use sqlx::{AssertSqlSafe, Connection, PgConnection, PgPool};
 use tokio::sync::Mutex;
 use tower::ServiceExt;
 
-use super::postgres::{client, client_of};
+use super::postgres::{client, client_of, documented_grants, routes, run};
 use super::*;
 use crate::http::client::post;
 use crate::support::*;
@@ -184,5 +184,123 @@ async fn uncommitted_completions_hold_no_connection_of_the_store() {
     for key in 0..64 {
         let status = tenant.get(key.to_string()).await.unwrap().unwrap().status();
         assert_eq!(status, if key % 2 == 0 { Status::Completed } else { Status::Abandoned });
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_completion_finds_the_table_under_a_customers_search_path() {
+    for route in routes() {
+        let name = namespace();
+        let tenant = route.connect(&name).unwrap().tenant("shop").unwrap();
+        run(&route.url, &format!("CREATE SCHEMA {name}; CREATE TABLE {name}.{name} (LIKE {name})"));
+        for path in [&name, "absent"] {
+            let set_path = format!("SET LOCAL search_path = {path}");
+            route.commit(claimed(claim(&tenant, path)), &set_path).unwrap();
+            assert_eq!(result_of(&tenant, path).unwrap(), b"receipt");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn after_set_role_a_completion_needs_what_the_manual_says() {
+    for route in routes() {
+        let name = namespace();
+        run(&route.url, &format!("CREATE ROLE {name}; CREATE SCHEMA {name}"));
+        let tenant = route.connect(&format!("{name}.keys")).unwrap().tenant("shop").unwrap();
+        let set_role = format!("SET LOCAL ROLE {name}");
+        let error = route.commit(claimed(claim(&tenant, "denied")), &set_role).unwrap_err();
+        assert!(error.to_string().contains("SQLSTATE 42501"), "{error}");
+        let and_back = format!("{set_role}; SET LOCAL ROLE NONE");
+        route.commit(claimed(claim(&tenant, "own role")), &and_back).unwrap();
+        run(&route.url, &documented_grants("customer", &name));
+        route.commit(claimed(claim(&tenant, "granted")), &set_role).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_serialisation_failure_is_a_conflict_with_its_sqlstate() {
+    for route in routes() {
+        let name = namespace();
+        let tenant = route.connect(&name).unwrap().tenant("shop").unwrap();
+        let assert_conflict = |key: &str, committed: onceward::Result<()>| {
+            let error = committed.unwrap_err();
+            assert_eq!((error.kind(), error.may_have_committed()), (ErrorKind::Conflict, false));
+            assert!(error.to_string().contains("SQLSTATE 40001"), "{error}");
+            route.commit(recovered(claim(&tenant, key)), "").unwrap();
+        };
+        let serializable = "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; SELECT 1";
+        let touch = format!("UPDATE {name} SET bytes = bytes");
+        let as_a_renewal = async || client().await.batch_execute(&touch).await.unwrap();
+        let first = claimed(claim(&tenant, "write"));
+        assert_conflict("write", route.commit_after(first, serializable, as_a_renewal));
+
+        let fail_at_commit = format!(
+            "CREATE TABLE {name}_rows ();
+             CREATE FUNCTION {name}() RETURNS trigger LANGUAGE plpgsql
+                 AS 'BEGIN RAISE serialization_failure USING MESSAGE = ''too late''; END';
+             CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON {name}_rows
+                 INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {name}();
+             INSERT INTO {name}_rows DEFAULT VALUES"
+        );
+        assert_conflict("commit", route.commit(claimed(claim(&tenant, "commit")), &fail_at_commit));
+    }
+}
+
+/// A macro, because the transactions of the two drivers share no trait.
+macro_rules! check_savepoints {
+    ($tenant:ident, $connection:ident.$begin:ident(), |$on:ident, $sql:ident| $execute:expr) => {{
+        let (ledger, key) = (new_ledger().await, namespace());
+        let claim = async || $tenant.claim(&key, fingerprint()).await;
+        macro_rules! insert {
+            ($transaction:ident, $cents:literal) => {{
+                let ($on, $sql) =
+                    (&mut $transaction, format!("INSERT INTO {ledger} VALUES ({})", $cents));
+                $execute.await.unwrap();
+            }};
+        }
+        drop(claimed(claim().await));
+        // The savepoint is rolled back, and the transaction around it goes on.
+        let mut outer = $connection.$begin().await.unwrap();
+        insert!(outer, 1);
+        let mut savepoint = outer.$begin().await.unwrap();
+        insert!(savepoint, 2);
+        savepoint.$begin().await.unwrap().rollback().await.unwrap();
+        let refused = recovered(claim().await).complete_and_commit(savepoint, "").await;
+        let error = refused.unwrap_err();
+        assert_eq!((error.kind(), error.may_have_committed()), (ErrorKind::InvalidInput, false));
+        assert!(error.to_string().contains("savepoint"), "{error}");
+        outer.commit().await.unwrap();
+        assert_eq!(rows_in(&ledger).await, 1);
+
+        // A savepoint that was rolled back stays on the server, but this is the outermost one.
+        let mut outer = $connection.$begin().await.unwrap();
+        insert!(outer, 3);
+        outer.$begin().await.unwrap().rollback().await.unwrap();
+        insert!(outer, 4);
+        recovered(claim().await).complete_and_commit(outer, "receipt").await.unwrap();
+        assert_eq!(rows_in(&ledger).await, 3);
+        assert_eq!(result_of(&$tenant, &key).unwrap(), b"receipt");
+    }};
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_savepoint_is_refused_and_the_outermost_transaction_is_not() {
+    for route in routes() {
+        let tenant = route.connect(&namespace()).unwrap().tenant("shop").unwrap();
+        APPLICATION.block_on(async {
+            if route.driver == Server::Sqlx {
+                let mut connection = PgConnection::connect(&route.url).await.unwrap();
+                check_savepoints!(tenant, connection.begin(), |on, sql| {
+                    sqlx::raw_sql(AssertSqlSafe(sql)).execute(&mut **on)
+                });
+            } else {
+                let mut client = client_of(&route.url).await;
+                check_savepoints!(tenant, client.transaction(), |on, sql| on.batch_execute(&sql));
+            }
+        });
     }
 }
