@@ -3,26 +3,30 @@
 #
 #   scripts/servers.sh cargo test --workspace --test it -- --ignored shared::
 #
-# | name             | server                                   | the command gets its URL as |
-# | postgres         | PostgreSQL, with TLS                     | ONCEWARD_POSTGRES_URL       |
-# | pgbouncer        | PgBouncer before it, in transaction mode | ONCEWARD_PGBOUNCER_URL      |
-# | redis            | Redis, with TLS on the port of redis.tls | ONCEWARD_REDIS_URL          |
-# | node1 to node3   | a Redis Cluster                          | ONCEWARD_CLUSTER_URL        |
-# | member1 to 3     | a Redis primary with two replicas        |                             |
-# | sentinel1 to 3   | the Sentinels that watch them            | ONCEWARD_SENTINEL_URL       |
+# | name             | server                                   | the command gets its URL as     |
+# | postgres         | PostgreSQL, with TLS                     | ONCEWARD_POSTGRES_URL           |
+# | pgbouncer        | PgBouncer before it, in transaction mode | ONCEWARD_PGBOUNCER_URL          |
+# | redis            | Redis, with TLS on the port of redis.tls | ONCEWARD_REDIS_URL              |
+# | node1 to node3   | a Redis Cluster                          | ONCEWARD_CLUSTER_URL            |
+# | shard1 to shard6 | another, with a replica of each primary  | ONCEWARD_REPLICATED_CLUSTER_URL |
+# | member1 to 3     | a Redis primary with two replicas        |                                 |
+# | sentinel1 to 3   | the Sentinels that watch them            | ONCEWARD_SENTINEL_URL           |
+# | newer            | a Redis primary, with newer_replica      |                                 |
 #
 # Each has a file NAME.port in the directory ONCEWARD_SERVERS. The command can crash and restart a
 # server with `scripts/servers.sh --stop NAME` and `--start NAME`. `--pair` makes two new PostgreSQL
 # servers, primary and its synchronous standby, and `--promote standby` promotes the second.
-# Set REDIS_SERVER to use another program, such as valkey-server.
+# Set REDIS_SERVER to use another program, such as valkey-server. The tests of WAITAOF need Redis 7.2:
+# if that program is older, set NEWER_REDIS_SERVER to one for newer and newer_replica.
 set -euo pipefail
 redis=${REDIS_SERVER:-redis-server}
 redis_cli=${redis%-server}-cli
 PATH=$(ls -d /usr/lib/postgresql/*/bin 2>/dev/null | sort -V | tail -n 1):$PATH:/usr/sbin
 nodes=(node{1..3})
+shards=(shard{1..6})
 members=(member{1..3})
 sentinels=(sentinel{1..3})
-servers=(postgres pgbouncer redis "${nodes[@]}" "${members[@]}" "${sentinels[@]}")
+servers=(postgres pgbouncer redis "${nodes[@]}" "${shards[@]}" "${members[@]}" "${sentinels[@]}" newer newer_replica)
 
 # PostgreSQL and PgBouncer refuse to run as root.
 as_postgres() {
@@ -36,12 +40,12 @@ directory_for_postgres() {
 
 port() { cat "$ONCEWARD_SERVERS/$1.port"; }
 
-# Below the ephemeral range, so that no client takes it during a restart.
+# Below the ephemeral range, so that no client takes one during a restart. They are adjacent, so
+# that two runs which start together seldom pick the same.
+next_port=$((12000 + RANDOM % 16000))
 pick_port() {
-    local port
-    while port=$((12000 + RANDOM % 8000)); grep -qsx "$port" "$ONCEWARD_SERVERS"/*.port ||
-        (: <"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do :; done
-    echo "$port" >"$ONCEWARD_SERVERS/$1.port"
+    while ((++next_port)) && (: <"/dev/tcp/127.0.0.1/$next_port") 2>/dev/null; do :; done
+    echo "$next_port" >"$ONCEWARD_SERVERS/$1.port"
 }
 
 wait_until() {
@@ -58,20 +62,22 @@ has_standby() {
 }
 
 start() {
-    local dir=$ONCEWARD_SERVERS/$1 tls=$ONCEWARD_SERVERS/postgres/server options
-    options=(--save '' --appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0)
+    local dir=$ONCEWARD_SERVERS/$1 tls=$ONCEWARD_SERVERS/postgres/server program=$redis options
+    options=(--save '' --appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0 --repl-diskless-sync-delay 0)
     case $1 in
         postgres | primary | standby) as_postgres pg_ctl -s -w -D "$dir" -l "$dir/log" -o "-p $(port "$1")" start; return ;;
         pgbouncer) as_postgres pgbouncer -q -d "$dir/pgbouncer.ini"; return ;;
         redis) options+=(--tls-port "$(port redis.tls)" --tls-cert-file "$tls.crt" --tls-key-file "$tls.key" --tls-auth-clients no) ;;
         node?) options+=(--cluster-enabled yes --cluster-port "$(port "$1.bus")") ;;
-        member?) options+=(--repl-diskless-sync-delay 0) ;;
+        shard?) options+=(--cluster-enabled yes --cluster-port "$(port "$1.bus")" --cluster-node-timeout 3000) ;;
+        newer) program=${NEWER_REDIS_SERVER:-$redis} ;;
+        newer_replica) program=${NEWER_REDIS_SERVER:-$redis} options+=(--replicaof 127.0.0.1 "$(port newer)") ;;
         sentinel?) options=(--sentinel) ;;
     esac
     mkdir -p "$dir"
     # A failover writes each server's new role into this file.
     touch "$dir/conf"
-    "$redis" "$dir/conf" "${options[@]}" --bind 127.0.0.1 --port "$(port "$1")" --dir "$dir" \
+    "$program" "$dir/conf" "${options[@]}" --bind 127.0.0.1 --port "$(port "$1")" --dir "$dir" \
         --daemonize yes --pidfile "$dir/pid" --logfile "$dir/log" >/dev/null
     wait_until says "$1" PONG ping
 }
@@ -163,20 +169,24 @@ ONCEWARD_SERVERS=$(mktemp -d -p /var/tmp onceward-servers.XXXXXX)
 export ONCEWARD_SERVERS
 chmod 755 "$ONCEWARD_SERVERS"
 trap 'for name in "${servers[@]}" primary standby; do stop "$name" 2>/dev/null || true; done; rm -rf "$ONCEWARD_SERVERS"' EXIT
-for name in "${servers[@]}" primary standby redis.tls "${nodes[@]/%/.bus}"; do pick_port "$name"; done
+for name in "${servers[@]}" primary standby redis.tls "${nodes[@]/%/.bus}" "${shards[@]/%/.bus}"; do pick_port "$name"; done
 directory_for_postgres "$ONCEWARD_SERVERS/sockets"
 set_up_postgres postgres
 set_up_pgbouncer
 set_up_sentinels
 for name in "${servers[@]}"; do start "$name"; done
 addresses() { for name in "$@"; do echo "127.0.0.1:$(port "$name")"; done; }
-"$redis_cli" --cluster create $(addresses "${nodes[@]}") --cluster-yes >/dev/null
-for name in "${nodes[@]}"; do wait_until says "$name" cluster_state:ok cluster info; done
-for name in "${members[@]:1}"; do wait_until says "$name" master_link_status:up info replication; done
+timeout 60 "$redis_cli" --cluster create $(addresses "${nodes[@]}") --cluster-yes >/dev/null
+timeout 60 "$redis_cli" --cluster create $(addresses "${shards[@]}") --cluster-replicas 1 --cluster-yes >/dev/null
+for name in "${nodes[@]}" "${shards[@]}"; do wait_until says "$name" cluster_state:ok cluster info; done
+for name in "${members[@]:1}" "${shards[@]:3}" newer_replica; do
+    wait_until says "$name" master_link_status:up info replication
+done
 
 ONCEWARD_POSTGRES_URL="postgres://onceward@$(addresses postgres)/postgres?sslmode=disable" \
     ONCEWARD_PGBOUNCER_URL="postgres://onceward@$(addresses pgbouncer)/postgres?sslmode=disable" \
     ONCEWARD_REDIS_URL="redis://$(addresses redis)" \
     ONCEWARD_CLUSTER_URL="redis://$(addresses node1)" \
+    ONCEWARD_REPLICATED_CLUSTER_URL="redis://$(addresses shard1)" \
     ONCEWARD_SENTINEL_URL="redis+sentinel://$(addresses "${sentinels[@]}" | paste -sd,)/keys" \
     "$@"

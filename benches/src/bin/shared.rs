@@ -166,5 +166,18 @@ fn main() {
                 );
             }
         }
+        // The same servers and replicas, so the ratio is the cost of waiting for them.
+        for (server, variable) in [
+            ("Sentinel with two replicas", "ONCEWARD_SENTINEL_URL"),
+            ("Cluster with replicas", "ONCEWARD_REPLICATED_CLUSTER_URL"),
+        ] {
+            let name = format!("{server}, {callers}");
+            let builder = onceward_redis::builder(url(variable));
+            let waiting = || on(builder.clone().connect());
+            let not_waiting = || on(builder.clone().allow_failover_loss().connect());
+            if name.contains(&filter) {
+                interleave(ROUNDS, &[(&name, &waiting), ("allow_failover_loss", &not_waiting)]);
+            }
+        }
     }
 }

@@ -38,9 +38,6 @@ struct Args {
     /// On a shared store, how long after a replica dies its claims count as abandoned
     #[arg(long, default_value_t = 10)]
     lease_seconds: u64,
-    /// On Redis, how many of the server's replicas must have each write
-    #[arg(long, default_value_t = 0)]
-    redis_replicas: u8,
     /// Encrypts the stored responses with the keys in this file
     #[arg(long, value_name = "FILE")]
     key_file: Option<std::path::PathBuf>,
@@ -118,13 +115,7 @@ async fn open(args: &Args) -> onceward::Result<Store> {
     }
     match args.data.split_once("://") {
         Some((scheme, _)) if scheme.starts_with("redis") => {
-            let replicas = onceward_redis::Replicas::Received(args.redis_replicas);
-            onceward_redis::builder(&args.data)
-                .store(store)
-                .lease(lease)
-                .wait_for(replicas)
-                .connect()
-                .await
+            onceward_redis::builder(&args.data).store(store).lease(lease).connect().await
         }
         Some(_) => onceward_postgres::builder(&args.data).store(store).lease(lease).connect().await,
         None => store.admin_socket(true).lock_wait(Duration::from_secs(10)).open(&args.data),

@@ -5,6 +5,7 @@ use std::fmt::Display;
 use futures_util::future::select_ok;
 use onceward_core::{Error, ErrorKind, Result};
 use onceward_remote::tls;
+use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use redis::aio::MultiplexedConnection;
 use redis::cluster::ClusterClient;
@@ -21,13 +22,36 @@ const SENTINEL_PORT: u16 = 26379;
 
 #[derive(Clone)]
 pub(crate) enum Link {
-    Single(MultiplexedConnection),
+    Single {
+        connection: MultiplexedConnection,
+        /// What the Sentinels call the server, if it was found through them.
+        named: Option<Endpoint>,
+    },
     Cluster(ClusterConnection),
+}
+
+/// A server, as another server names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Endpoint {
+    pub(crate) host: String,
+    pub(crate) port: u16,
+}
+
+impl Endpoint {
+    fn with(self, settings: &ConnectionInfo) -> ConnectionInfo {
+        let Self { host, port } = self;
+        settings.clone().set_addr(match uses_tls(settings) {
+            true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
+            false => ConnectionAddr::Tcp(host, port),
+        })
+    }
 }
 
 pub(crate) struct Address {
     /// The servers to start from, or the Sentinels.
     seeds: Vec<ConnectionInfo>,
+    /// The nodes that the cluster last listed, for when the seeds are the ones that failed.
+    nodes: Mutex<Vec<Endpoint>>,
     monitored: Option<Monitored>,
     certificates: Option<TlsCertificates>,
 }
@@ -70,14 +94,32 @@ impl Address {
         }
         let certificates =
             root_certificates.map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
-        Ok(Self { seeds, monitored, certificates })
+        Ok(Self { seeds, nodes: Mutex::default(), monitored, certificates })
+    }
+
+    /// The Sentinels, and their name for the primary.
+    pub(crate) fn sentinels(&self) -> Option<(&[ConnectionInfo], &str)> {
+        self.monitored.as_ref().map(|monitored| (&*self.seeds, &*monitored.name))
+    }
+
+    pub(crate) fn remember(&self, nodes: Vec<Endpoint>) {
+        *self.nodes.lock() = nodes;
+    }
+
+    /// Another server of the same deployment, with the same login.
+    pub(crate) fn beside(&self, endpoint: Endpoint) -> ConnectionInfo {
+        endpoint.with(self.monitored.as_ref().map_or(&self.seeds[0], |it| &it.settings))
     }
 
     /// Time-outs and retries are the caller's.
     pub(crate) async fn connect(&self) -> RedisResult<Link> {
         if let Some(monitored) = &self.monitored {
             let tries = self.seeds.iter().map(|seed| Box::pin(self.ask_sentinel(seed, monitored)));
-            return Ok(Link::Single(select_ok(tries).await?.0));
+            return Ok(select_ok(tries).await?.0);
+        }
+        let nodes = self.nodes.lock().clone();
+        if !nodes.is_empty() {
+            return self.join_cluster(nodes).await;
         }
         let mut single =
             select_ok(self.seeds.iter().map(|seed| Box::pin(self.open(seed.clone())))).await?.0;
@@ -87,14 +129,20 @@ impl Address {
                 let why = "seeds are for a cluster, and this server is not in one";
                 return Err((redis::ErrorKind::InvalidClientConfig, why).into());
             }
-            return Ok(Link::Single(single));
+            return Ok(Link::Single { connection: single, named: None });
         }
-        let cluster = ClusterClient::builder(self.seeds.clone()).retries(3);
+        self.join_cluster(nodes).await
+    }
+
+    async fn join_cluster(&self, nodes: Vec<Endpoint>) -> RedisResult<Link> {
+        let is_new = |node: &ConnectionInfo| self.seeds.iter().all(|it| it.addr() != node.addr());
+        let nodes = nodes.into_iter().map(|node| self.beside(node)).filter(is_new);
+        let cluster = ClusterClient::builder(self.seeds.iter().cloned().chain(nodes)).retries(3);
         let cluster = self.certificates.iter().cloned().fold(cluster, |it, roots| it.certs(roots));
         cluster.build()?.get_async_connection().await.map(Link::Cluster)
     }
 
-    async fn open(&self, server: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
+    pub(crate) async fn open(&self, server: ConnectionInfo) -> RedisResult<MultiplexedConnection> {
         let config = (AsyncConnectionConfig::new().set_response_timeout(None))
             .set_connection_timeout(None)
             .set_pipeline_buffer_size(PIPELINE_CALLS);
@@ -110,7 +158,7 @@ impl Address {
         &self,
         sentinel: &ConnectionInfo,
         Monitored { name, settings }: &Monitored,
-    ) -> RedisResult<MultiplexedConnection> {
+    ) -> RedisResult<Link> {
         let mut ask = cmd("SENTINEL");
         ask.arg("GET-MASTER-ADDR-BY-NAME").arg(name);
         let named: Option<(String, u16)> =
@@ -118,14 +166,11 @@ impl Address {
         let why = "the Sentinel knows no primary of this name";
         let (host, port) = named
             .ok_or_else(|| (redis::ErrorKind::InvalidClientConfig, why, format!("{name:?}")))?;
-        let address = match uses_tls(settings) {
-            true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-            false => ConnectionAddr::Tcp(host, port),
-        };
-        let mut primary = self.open(settings.clone().set_addr(address)).await?;
+        let named = Endpoint { host, port };
+        let mut primary = self.open(named.clone().with(settings)).await?;
         let info: InfoDict = cmd("INFO").arg("replication").query_async(&mut primary).await?;
         if info.get::<String>("role").is_some_and(|role| role == "master") {
-            return Ok(primary);
+            return Ok(Link::Single { connection: primary, named: Some(named) });
         }
         Err((redis::ErrorKind::Io, "the Sentinel names a replica").into())
     }

@@ -11,6 +11,7 @@ use redis::{Cmd, FromRedisValue, Pipeline, Value};
 
 use crate::address::Link;
 use crate::connection::{Node, Slot};
+use crate::replicas::{Answer, Waiter};
 use crate::script::strange_reply;
 use crate::server::Redis;
 use crate::value::{self, Head};
@@ -36,14 +37,19 @@ impl Redis {
         lanes.range(..=slot).next_back().map(|(_, &lane)| lane)
     }
 
-    pub(crate) async fn swap_together(&self, swaps: &[&Swap]) -> Tried<Vec<Option<Swapped>>> {
+    pub(crate) async fn swap_together(
+        &self,
+        swaps: &[&Swap],
+        answer: Answer,
+    ) -> Tried<Vec<Option<Swapped>>> {
+        let Some(first) = swaps.first().map(|swap| swap.write.id()) else { return Ok(Vec::new()) };
         let is_cluster = matches!(*self.connector.link().await?, Link::Cluster(_));
         let (claims, held): (Vec<&Swap>, Vec<&Swap>) =
             swaps.iter().partition(|swap| is_fresh_claim(swap));
         // A cluster keeps a script to one slot.
         let runs = held.chunks(if is_cluster { 1 } else { usize::MAX });
 
-        let mut pipeline = Pipeline::with_capacity(2 * swaps.len() + 1);
+        let mut pipeline = Pipeline::with_capacity(2 * swaps.len() + 2);
         // First, because a cluster's driver answers one key's ASK with ASKING and the whole pipeline.
         // That would let the first key be written on a node that it has not moved to.
         pipeline.cmd("TIME");
@@ -59,11 +65,12 @@ impl Redis {
         for run in runs.clone() {
             pipeline.add_command(self.held_command(run));
         }
-        let slot = swaps
-            .first()
-            .filter(|_| is_cluster)
-            .map_or(Slot(0), |swap| self.prefix.slot(swap.write.id()));
-        let replies = match self.connector.write_all(pipeline, Node::OfSlot(slot)).await {
+        let deadline = self.waiter.deadline(answer);
+        if deadline.is_some() {
+            Waiter::mark(&mut pipeline);
+        }
+        let slot = if is_cluster { self.prefix.slot(first) } else { Slot(0) };
+        let mut replies = match self.connector.send_all(pipeline, Node::OfSlot(slot)).await {
             Ok(replies) => replies,
             Err(fault) if !is_cluster => return Err(fault),
             Err(fault) => {
@@ -73,6 +80,9 @@ impl Redis {
                 return Err(Fault::ReplyLost(fault.into_text()));
             }
         };
+        if let Some(deadline) = deadline {
+            Box::pin(self.waiter.wait(replies.pop(), &self.prefix.name(first), deadline)).await?;
+        }
 
         let (now, replies) = replies.split_first().ok_or_else(strange_reply)?;
         let now = time(now)?;
@@ -84,10 +94,7 @@ impl Redis {
             (0..run.len()).map(|index| digits.get(index) == Some(&b'1'))
         });
         let settle = |swap: &&Swap| match is_fresh_claim(swap) {
-            // Only `swap.lua` makes sure that the replicas have the record in the way.
-            true => claimed(swap.write.id(), of_claims.next()?, now).filter(|swapped| {
-                matches!(swapped, Swapped::Applied(_)) || self.connector.replicas.is_none()
-            }),
+            true => claimed(swap.write.id(), of_claims.next()?, now),
             false => written.next()?.then_some(Swapped::Applied(now)),
         };
         Ok(swaps.iter().map(settle).collect())
@@ -100,10 +107,12 @@ impl Redis {
         }
         let renew = async |(lane, mut renewals): (Option<Lane>, Vec<&Swap>)| {
             if lane.is_some() {
-                let mut settled = self.swap_together(&renewals).await?.into_iter();
+                let mut settled = self.swap_together(&renewals, Answer::AtOnce).await?.into_iter();
                 renewals.retain(|_| settled.next().flatten().is_none());
             }
-            let alone = join_all(renewals.iter().map(|renewal| self.swap_alone(renewal))).await;
+            let alone =
+                join_all(renewals.iter().map(|renewal| self.swap_alone(renewal, Answer::AtOnce)))
+                    .await;
             // One that is refused concerns no other.
             let mut faults = alone.into_iter().filter_map(Result::err);
             faults.find(|fault| !matches!(fault, Fault::Refused(_))).map_or(Ok(()), Err)

@@ -1,14 +1,15 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use onceward::{Op, Store};
 use onceward_remote::Settings;
 
-use crate::Replicas;
 use crate::address::Address;
-use crate::check::Eviction;
+use crate::check::{Tolerance, Treatment};
 use crate::connection::Connector;
 use crate::names::Prefix;
+use crate::replicas::{Failover, Policy, Prober, Replicas, Waiter};
 use crate::server::Redis;
 
 /// The settings of a store on Redis or Valkey. Give every replica the same.
@@ -27,20 +28,19 @@ use crate::server::Redis;
 pub struct Builder {
     urls: Vec<String>,
     prefix: String,
-    eviction: Eviction,
-    replicas: Option<Replicas>,
+    tolerance: Tolerance,
+    replicas: Policy,
     root_certificates: Option<Vec<u8>>,
     settings: Settings,
 }
 
 impl Builder {
     pub(crate) fn new(url: &str) -> Self {
-        let (prefix, eviction) = ("onceward".into(), Eviction::Refused);
         Self {
             urls: vec![url.into()],
-            prefix,
-            eviction,
-            replicas: None,
+            prefix: "onceward".into(),
+            tolerance: Tolerance::of_all(Treatment::Refused),
+            replicas: Policy { failover: Failover::KeepsAll, least: None },
             root_certificates: None,
             settings: Settings::default(),
         }
@@ -66,23 +66,44 @@ impl Builder {
 
     /// Accepts a server whose `maxmemory-policy` is not `noeviction`. An evicted key is new again,
     /// and **its work can run twice with no warning**.
-    pub fn allow_eviction(self) -> Self {
-        Self { eviction: Eviction::Allowed, ..self }
+    pub fn allow_eviction(mut self) -> Self {
+        self.tolerance.eviction = Treatment::Allowed;
+        self
     }
 
-    /// For onceward's own tool: accepts such a server, and has its health say so.
+    /// Accepts a server that is known to answer before it syncs, as Redis does with its stock
+    /// settings. After a crash of that server, **finished keys can be new again**.
+    pub fn allow_unsynced(mut self) -> Self {
+        self.tolerance.unsynced = Treatment::Allowed;
+        self
+    }
+
+    /// For onceward's own tool: accepts a server that may evict or does not sync, and has its
+    /// health say so.
     #[doc(hidden)]
     pub fn report_eviction(self) -> Self {
-        Self { eviction: Eviction::Reported, ..self }
+        Self { tolerance: Tolerance::of_all(Treatment::Reported), ..self }
     }
 
-    /// Acknowledges a write, and replays a result, only once this many of the server's replicas
-    /// have it. A failover to one of those then loses nothing that was acknowledged.
+    /// Waits only for the replicas that [`wait_for`](Self::wait_for) asks for. Without this, a store
+    /// behind Sentinel or in a cluster waits for every replica that is not marked down.
     ///
-    /// While too few replicas answer, calls fail as unavailable. A primary that has failed is no
-    /// replica of the new one, so run one more replica than you wait for.
-    pub fn wait_for(self, replicas: Replicas) -> Self {
-        Self { replicas: Some(replicas).filter(|replicas| replicas.count() > 0), ..self }
+    /// A replica that is far away, has just failed or is catching up then delays no write, but
+    /// **a failover can lose acknowledged keys, and their work can run twice**.
+    pub fn allow_failover_loss(mut self) -> Self {
+        self.replicas.failover = Failover::MayLose;
+        self
+    }
+
+    /// Acknowledges a write, and replays a result, only once at least this many of the server's
+    /// replicas have it. While fewer answer, calls fail as unavailable.
+    ///
+    /// Behind Sentinel or in a cluster the store also waits for every replica that is not marked
+    /// down, so this only keeps it from going on with too few. With any other kind of failover,
+    /// give the number of all replicas that could be promoted.
+    pub fn wait_for(mut self, replicas: Replicas) -> Self {
+        self.replicas.least = Some(replicas).filter(|replicas| replicas.count() > 0);
+        self
     }
 
     /// Trusts these PEM certificates in place of the system's. The URL must ask for TLS.
@@ -103,13 +124,13 @@ impl Builder {
         self
     }
 
-    /// Connects. A server that is not known to sync each write is reported in a `tracing` warning
-    /// and in [`Stats::synced`](onceward::Stats::synced).
+    /// Connects. A server that has its log on and forbids `CONFIG` is accepted, but is not known to
+    /// sync: a `tracing` warning and [`Stats::synced`](onceward::Stats::synced) say so.
     ///
     /// # Errors
     /// [`Unavailable`](onceward::ErrorKind::Unavailable) if the server is down or refuses,
-    /// [`Unsupported`](onceward::ErrorKind::Unsupported) if it may evict, is too old, or denies
-    /// this user a command that the store needs, and
+    /// [`Unsupported`](onceward::ErrorKind::Unsupported) if it may evict, does not sync, is too
+    /// old, or denies this user a command that the store needs, and
     /// [`InvalidInput`](onceward::ErrorKind::InvalidInput) for a setting.
     pub fn connect(self) -> Op<Store> {
         let store = onceward::internal::backend_settings(&self.settings.store);
@@ -119,9 +140,11 @@ impl Builder {
                     "Redis cannot tell a missing store from an empty one: leave out create(false)";
                 return Err(onceward::Error::new(onceward::ErrorKind::Unsupported, message));
             }
-            let address = Address::new(&self.urls, self.root_certificates)?;
-            let connector = Connector::new(address, self.replicas, timeout);
-            Ok(Redis::new(connector, Prefix::new(self.prefix)?, self.eviction))
+            let address = Arc::new(Address::new(&self.urls, self.root_certificates)?);
+            let connector = Arc::new(Connector::new(address.clone()));
+            let prober = Prober::new(address, self.replicas, timeout);
+            let waiter = Waiter::new(prober, connector.clone(), timeout);
+            Ok(Redis::new(connector, waiter, Prefix::new(self.prefix)?, self.tolerance))
         })
     }
 }

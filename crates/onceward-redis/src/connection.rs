@@ -1,15 +1,14 @@
 //! One multiplexed connection to a server or to each node of a cluster, made anew when it breaks.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use onceward_core::{Error, ErrorKind};
-use onceward_remote::{Fault, Timeout, Tried};
+use onceward_remote::{Fault, Tried};
 use parking_lot::Mutex;
 use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, SlotAddr};
 use redis::{Cmd, FromRedisValue, Pipeline, RedisError, RedisResult, RetryMethod, Value};
 
-use crate::Replicas;
 use crate::address::{Address, Link};
 
 /// A hash slot, which also names the node that serves it.
@@ -35,10 +34,7 @@ impl Node<'_> {
 }
 
 pub(crate) struct Connector {
-    address: Address,
-    pub(crate) replicas: Option<Replicas>,
-    /// Half a try, so that a shortfall of replicas is reported as that.
-    replicas_timeout: Duration,
+    pub(crate) address: Arc<Address>,
     link: Mutex<Option<Arc<Link>>>,
     connecting: tokio::sync::Mutex<()>,
     /// When the server behind the link was last found fit to hold keys.
@@ -46,11 +42,9 @@ pub(crate) struct Connector {
 }
 
 impl Connector {
-    pub(crate) fn new(address: Address, replicas: Option<Replicas>, timeout: Timeout) -> Self {
+    pub(crate) fn new(address: Arc<Address>) -> Self {
         Self {
             address,
-            replicas,
-            replicas_timeout: timeout.for_one_try() / 2,
             link: Mutex::default(),
             connecting: Default::default(),
             checked_at: Mutex::default(),
@@ -74,7 +68,7 @@ impl Connector {
     }
 
     pub(crate) fn may_be_cluster(&self) -> bool {
-        !matches!(self.link.lock().as_deref(), Some(Link::Single(_)))
+        !matches!(self.link.lock().as_deref(), Some(Link::Single { .. }))
     }
 
     pub(crate) fn disconnect(&self) {
@@ -93,7 +87,7 @@ impl Connector {
     ) -> Tried<RedisResult<T>> {
         let link = self.link().await?;
         let reply = match Link::clone(&link) {
-            Link::Single(mut single) => single.send_packed_command(&command).await,
+            Link::Single { mut connection, .. } => connection.send_packed_command(&command).await,
             Link::Cluster(mut cluster) => {
                 cluster.route_command(command, RoutingInfo::SingleNode(node.routing())).await
             }
@@ -106,7 +100,9 @@ impl Connector {
     pub(crate) async fn send_all(&self, commands: Pipeline, node: Node<'_>) -> Tried<Vec<Value>> {
         let (link, count) = (self.link().await?, commands.len());
         let replies = match Link::clone(&link) {
-            Link::Single(mut single) => single.send_packed_commands(&commands, 0, count).await,
+            Link::Single { mut connection, .. } => {
+                connection.send_packed_commands(&commands, 0, count).await
+            }
             Link::Cluster(mut cluster) => {
                 cluster.route_pipeline(commands, 0, count, node.routing()).await
             }
@@ -114,44 +110,10 @@ impl Connector {
         self.noting_faults(&link, replies).map_err(fault)
     }
 
-    /// As [`send_all`](Self::send_all), and then waits for the replicas, if that was asked for.
-    pub(crate) async fn write_all(
-        &self,
-        mut commands: Pipeline,
-        node: Node<'_>,
-    ) -> Tried<Vec<Value>> {
-        let Some(replicas) = self.replicas else { return self.send_all(commands, node).await };
-        commands.add_command(replicas.command(replicas.count(), self.replicas_timeout));
-        let link = self.link().await?;
-        let mut replies = self.send_all(commands, node).await?;
-        if replies.pop().is_some_and(|reply| replicas.are_reached(&reply)) {
-            return Ok(replies);
-        }
-        // The replicas may have left for a new primary.
-        self.drop_single(&link);
-        Err(Fault::ReplyLost(format!("fewer than {} replicas have the write", replicas.count())))
-    }
-
-    /// The same for one command, as [`try_send`](Self::try_send).
-    pub(crate) async fn try_write<T: FromRedisValue>(
-        &self,
-        command: Cmd,
-        node: Node<'_>,
-    ) -> Tried<RedisResult<T>> {
-        if self.replicas.is_none() {
-            return self.try_send(command, node).await;
-        }
-        let mut commands = Pipeline::new();
-        commands.add_command(command);
-        let reply = Box::pin(self.write_all(commands, node)).await?.pop().unwrap_or(Value::Nil);
-        Ok(reply.extract_error().and_then(|value| Ok(T::from_redis_value(value)?)))
-    }
-
-    /// A cluster mends itself.
-    fn drop_single(&self, link: &Arc<Link>) {
-        if matches!(**link, Link::Single(_)) {
-            self.link.lock().take_if(|current| Arc::ptr_eq(current, link));
-        }
+    /// Returns whether `link` was still in use. A cluster mends itself, and is kept.
+    pub(crate) fn drop_single(&self, link: &Arc<Link>) -> bool {
+        matches!(**link, Link::Single { .. })
+            && self.link.lock().take_if(|current| Arc::ptr_eq(current, link)).is_some()
     }
 
     /// After a failover, the same address may lead to the new primary.

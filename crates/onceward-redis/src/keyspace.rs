@@ -1,6 +1,6 @@
 //! Walking the store's keys, node by node.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::try_join_all;
 use onceward_core::{Blob, Cursor, Error, ErrorKind, RecordId, Scan, TenantName, Timestamp, codec};
@@ -8,7 +8,7 @@ use onceward_remote::{Lane, Tried};
 use redis::{InfoDict, RedisResult, Value, cmd};
 use serde::{Deserialize, Serialize};
 
-use crate::address::Link;
+use crate::address::{Endpoint, Link};
 use crate::batch::Lanes;
 use crate::connection::{Node, Slot, fault};
 use crate::script::strange_reply;
@@ -52,9 +52,21 @@ pub(crate) struct Primaries {
     layout: String,
 }
 
+/// Each node in a reply to `CLUSTER SLOTS`, once.
+fn endpoints(ranges: &[Vec<Value>]) -> Vec<Endpoint> {
+    let nodes = ranges.iter().flatten().filter_map(|node| match node.as_sequence()? {
+        [Value::BulkString(host), Value::Int(port), ..] if !host.is_empty() => {
+            Some((str::from_utf8(host).ok()?, u16::try_from(*port).ok()?))
+        }
+        _ => None,
+    });
+    let nodes: BTreeSet<_> = nodes.collect();
+    nodes.into_iter().map(|(host, port)| Endpoint { host: host.into(), port }).collect()
+}
+
 impl Redis {
     pub(crate) async fn primaries(&self) -> Tried<Primaries> {
-        if matches!(*self.connector.link().await?, Link::Single(_)) {
+        if matches!(*self.connector.link().await?, Link::Single { .. }) {
             let lanes = Lanes([(Slot(0), Lane(0))].into());
             return Ok(Primaries { nodes: vec![Slot(0)], lanes, layout: String::new() });
         }
@@ -67,6 +79,7 @@ impl Redis {
                 owners.insert(Slot(*first as u16), format!("{:?}", primary.get(2)));
             }
         }
+        self.connector.address.remember(endpoints(&ranges));
         let primaries: BTreeMap<_, _> = owners.iter().map(|(slot, id)| (id, *slot)).collect();
         let lanes = Lanes(owners.iter().map(|(slot, id)| (*slot, Lane(primaries[id].0))).collect());
         Ok(Primaries {

@@ -13,10 +13,10 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The store is only as durable as the server. Run it with `appendonly yes`, `appendfsync always`
-//! and `maxmemory-policy noeviction`. Even then, replication is asynchronous: **a failover can lose
-//! acknowledged writes**, and their work can run twice, unless you
-//! [wait for replicas](Builder::wait_for). For payments, prefer PostgreSQL.
+//! The server needs `appendonly yes`, `appendfsync always` and `maxmemory-policy noeviction`, and
+//! one that is known to lack them is refused. Behind Sentinel or in a cluster, a write is
+//! acknowledged once every replica that is not marked down has it, so a failover loses none. With
+//! any other kind of failover, [say how many replicas to wait for](Builder::wait_for).
 
 mod address;
 mod batch;
@@ -24,6 +24,7 @@ mod builder;
 mod check;
 mod connection;
 mod keyspace;
+mod log;
 mod names;
 mod replicas;
 mod script;

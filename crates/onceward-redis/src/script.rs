@@ -2,9 +2,11 @@
 
 use onceward_core::{RecordId, Seen, Swapped, Timestamp};
 use onceward_remote::{Fault, Tried};
-use redis::{Value, cmd};
+use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, Value, cmd};
 
-use crate::connection::{Connector, Node, fault};
+use crate::connection::{Node, fault};
+use crate::replicas::{Answer, Waiter};
+use crate::server::Redis;
 use crate::value::{self, Arguments};
 
 pub(crate) struct Script {
@@ -23,22 +25,21 @@ impl Script {
 
     pub(crate) async fn run(
         &self,
-        connector: &Connector,
+        redis: &Redis,
         (id, name): (&RecordId, &str),
         Arguments { condition, value, expiry }: Arguments,
+        answer: Answer,
     ) -> Tried<Swapped> {
         let command = |verb: &str, script: &str| {
             let mut command = cmd(verb);
             command.arg(script).arg(1).arg(name).arg(&condition).arg(&value).arg(expiry.option());
-            command.arg(connector.replicas.is_some());
             command
         };
-        let node = Node::OfKey(name);
         let reply: Vec<Value> =
-            match connector.try_write(command("EVALSHA", &self.hash), node).await? {
+            match send(redis, command("EVALSHA", &self.hash), name, answer).await? {
                 // A node that has just started. This also teaches it the script.
                 Err(error) if error.code() == Some("NOSCRIPT") => {
-                    Box::pin(connector.try_write(command("EVAL", &self.source), node))
+                    Box::pin(send(redis, command("EVAL", &self.source), name, answer))
                         .await?
                         .map_err(fault)?
                 }
@@ -56,6 +57,30 @@ impl Script {
         };
         Ok(Swapped::Refused(Seen { record, now }))
     }
+}
+
+async fn send(
+    Redis { connector, waiter, .. }: &Redis,
+    command: Cmd,
+    name: &str,
+    answer: Answer,
+) -> Tried<RedisResult<Vec<Value>>> {
+    let Some(deadline) = waiter.deadline(answer) else {
+        return connector.try_send(command, Node::OfKey(name)).await;
+    };
+    Box::pin(async {
+        let mut commands = Pipeline::new();
+        Waiter::mark(commands.add_command(command));
+        let mut replies = connector.send_all(commands, Node::OfKey(name)).await?;
+        let (mark, reply) = (replies.pop(), replies.pop().ok_or_else(strange_reply)?);
+        let reply = reply.extract_error().and_then(|value| Ok(Vec::from_redis_value(value)?));
+        // An error acknowledges nothing, but this one says that the server is no primary any more.
+        if reply.as_ref().err().is_none_or(|error| error.code() == Some("READONLY")) {
+            waiter.wait(mark, name, deadline).await?;
+        }
+        Ok(reply)
+    })
+    .await
 }
 
 pub(crate) fn strange_reply() -> Fault {

@@ -1,22 +1,26 @@
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use onceward_core::{Cursor, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName};
-use onceward_remote::{Condition, Lane, Prospect, Server, Tallied, Tally, Tried};
-use parking_lot::RwLock;
+use onceward_core::{Cursor, Error, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName};
+use onceward_remote::{Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried};
+use parking_lot::{Mutex, RwLock};
 
 use crate::batch::Lanes;
-use crate::check::Eviction;
+use crate::check::Tolerance;
 use crate::connection::Connector;
-use crate::keyspace::{Primaries, Step};
+use crate::keyspace::Step;
 use crate::names::Prefix;
+use crate::replicas::{Answer, Waiter};
 use crate::script::{Script, strange_reply};
 use crate::value::Arguments;
 
 pub(crate) struct Redis {
-    pub(crate) connector: Connector,
+    pub(crate) connector: Arc<Connector>,
+    pub(crate) waiter: Arc<Waiter>,
     pub(crate) prefix: Prefix,
-    pub(crate) eviction: Eviction,
+    pub(crate) tolerance: Tolerance,
+    /// Why the last check found that the server must get no new keys.
+    pub(crate) unfit: Mutex<Option<Error>>,
     pub(crate) lanes: RwLock<Lanes>,
     /// Its write is refused when the server's memory is full. Until it writes, nothing is refused.
     admit: Script,
@@ -26,16 +30,36 @@ pub(crate) struct Redis {
 }
 
 impl Redis {
-    pub(crate) fn new(connector: Connector, prefix: Prefix, eviction: Eviction) -> Self {
+    pub(crate) fn new(
+        connector: Arc<Connector>,
+        waiter: Waiter,
+        prefix: Prefix,
+        tolerance: Tolerance,
+    ) -> Self {
         let (admit, finish) = (Script::swap(""), Script::swap("#!lua flags=allow-oom"));
         let held = Script::new(include_str!("held.lua").into());
-        Self { connector, prefix, eviction, lanes: RwLock::default(), admit, finish, held }
+        let (waiter, unfit, lanes) = (waiter.into(), Mutex::default(), RwLock::default());
+        Self { connector, waiter, prefix, tolerance, unfit, lanes, admit, finish, held }
     }
 
-    pub(crate) async fn swap_alone(&self, swap: &Swap) -> Tried<Swapped> {
+    pub(crate) async fn swap_alone(&self, swap: &Swap, answer: Answer) -> Tried<Swapped> {
         let (script, id) =
             (if swap.admits() { &self.admit } else { &self.finish }, swap.write.id());
-        script.run(&self.connector, (id, &self.prefix.name(id)), Arguments::of(swap)).await
+        script.run(self, (id, &self.prefix.name(id)), Arguments::of(swap), answer).await
+    }
+
+    async fn read(&self, id: &RecordId, answer: Answer) -> Tried<Seen> {
+        match self.admit.run(self, (id, &self.prefix.name(id)), Arguments::read(), answer).await? {
+            Swapped::Refused(seen) => Ok(seen),
+            Swapped::Applied(_) => Err(strange_reply()),
+        }
+    }
+
+    /// Replays go on from a server that must get no new keys.
+    async fn replay_only(&self, swap: &Swap, unfit: Error) -> Tried<Swapped> {
+        let seen = self.load(swap.write.id()).await?;
+        let is_new_work = swap.expect.is_met(seen.record.as_deref(), seen.now);
+        if is_new_work { Err(unfit.into()) } else { Ok(Swapped::Refused(seen)) }
     }
 }
 
@@ -47,27 +71,32 @@ impl Server for Redis {
     }
 
     /// The server gives one sync to all that has reached it, so to hold a batch back only delays it.
-    /// But a wait for replicas holds up the whole connection, so few should do for many writes.
     fn batches_in_flight(&self) -> usize {
-        if self.connector.replicas.is_some() { 2 } else { 1024 }
+        1024
+    }
+
+    async fn prepare(&self) -> Tried<()> {
+        self.check().await?;
+        self.refuse_if_unfit()
     }
 
     async fn load(&self, id: &RecordId) -> Tried<Seen> {
-        match self
-            .admit
-            .run(&self.connector, (id, &self.prefix.name(id)), Arguments::read())
-            .await?
-        {
-            Swapped::Refused(seen) => Ok(seen),
-            Swapped::Applied(_) => Err(strange_reply()),
-        }
+        self.read(id, Answer::OnceReplicated).await
     }
 
     async fn swap(&self, swap: &Swap, _: Prospect) -> Tried<Swapped> {
         if swap.admits() {
-            self.recheck().await?;
+            match self.recheck().await {
+                Err(Fault::Refused(unfit)) => return Box::pin(self.replay_only(swap, unfit)).await,
+                checked => checked?,
+            }
+            if let Some(deadline) = self.waiter.deadline(Answer::OnceReplicated) {
+                let id = swap.write.id();
+                let (slot, name) = (self.prefix.slot(id), self.prefix.name(id));
+                Box::pin(self.waiter.outwait_stall((slot, &name), deadline)).await?;
+            }
         }
-        self.swap_alone(swap).await
+        self.swap_alone(swap, Answer::OnceReplicated).await
     }
 
     fn lane(&self, swap: &Swap) -> Option<Lane> {
@@ -75,14 +104,20 @@ impl Server for Redis {
     }
 
     async fn swap_many(&self, swaps: &[&Swap]) -> Tried<Vec<Option<Swapped>>> {
-        if swaps.iter().any(|swap| swap.admits()) {
+        if let Some(claim) = swaps.iter().find(|swap| swap.admits()) {
             self.recheck().await?;
+            let waits = self.waiter.deadline(Answer::OnceReplicated).is_some();
+            if waits && self.waiter.is_stalled(self.prefix.slot(claim.write.id())) {
+                // Each goes on alone, so that results are stored while claims are held back.
+                return Err(Fault::NotReached("its replicas are behind".into()));
+            }
         }
-        self.swap_together(swaps).await
+        self.swap_together(swaps, Answer::OnceReplicated).await
     }
 
     async fn renew(&self, renewals: &[Swap]) -> Tried<()> {
-        self.renew_together(renewals).await
+        self.renew_together(renewals).await?;
+        self.waiter.follow_sentinels().await
     }
 
     async fn scan(&self, scan: &Scan) -> Tried<Page> {
@@ -99,7 +134,7 @@ impl Server for Redis {
                 position.left_over.push(id);
             }
         }
-        let records = try_join_all(wanted.iter().map(|id| self.load(id))).await?;
+        let records = try_join_all(wanted.iter().map(|id| self.read(id, Answer::AtOnce))).await?;
         let records = (records.into_iter().filter_map(|seen| seen.record))
             .filter(|record| scan.selects(record, now))
             .map(Arc::unwrap_or_clone)
@@ -124,11 +159,7 @@ impl Server for Redis {
     }
 
     async fn check(&self) -> Tried<Condition> {
-        let Primaries { nodes, lanes, .. } = self.primaries().await?;
-        *self.lanes.write() = lanes;
-        let nodes = try_join_all(nodes.into_iter().map(|node| self.check_node(node))).await?;
-        let synced = nodes.iter().all(|node| node.synced);
-        Ok(Condition { synced, refusal: nodes.into_iter().find_map(|node| node.refusal) })
+        self.check_all().await
     }
 
     fn distrust_connection(&self) {
@@ -137,5 +168,6 @@ impl Server for Redis {
 
     fn disconnect(&self) {
         self.connector.disconnect();
+        self.waiter.prober.disconnect();
     }
 }

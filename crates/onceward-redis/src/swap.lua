@@ -22,8 +22,6 @@ if old then
 end
 if not met then
   if not old then return {now} end
-  -- The replicas may not have this record yet, and WAIT only waits for its own client's writes.
-  if ARGV[5] == '1' then redis.call('PEXPIREAT', key, string.format('%d', expires_ms)) end
   return {now, expires_ms, old}
 end
 

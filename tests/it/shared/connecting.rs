@@ -1,7 +1,6 @@
 //! URLs, TLS and rights.
 
 use onceward::ErrorKind;
-use onceward_redis::Replicas;
 
 use super::postgres::client;
 use super::*;
@@ -156,21 +155,26 @@ fn the_tool_takes_own_roots_for_both_servers() {
     }
 }
 
-#[test]
-#[ignore = "needs servers"]
-fn the_documented_acl_is_enough_and_one_that_could_not_finish_a_claim_is_refused() {
-    let manual = include_str!("../../../docs/scaling.md");
+/// Connects as the manual's user, less some rights. The user is made on each of `nodes`.
+fn connect_as_documented(server: Server, nodes: &[&str], less: &str) -> onceward::Result<Store> {
+    let manual = include_str!("../../../docs/redis.md");
     let documented = manual
         .lines()
         .find_map(|line| line.trim().strip_prefix("ACL SETUSER onceward on >PASSWORD "));
-    let connect = |less: &str| {
-        let name = namespace();
-        let rights = documented.unwrap().replace("~onceward:", &format!("~{name}:"));
-        let set_user = format!("ACL SETUSER {name} on >secret {rights} {less}");
-        tell_redis::<()>(&Server::Redis.url(), set_user.trim());
-        let url = Server::Redis.url().replace("://", &format!("://{name}:secret@"));
-        Server::Redis.connect(&url, &name, Store::builder(), Duration::from_secs(20)).blocking()
-    };
+    let name = namespace();
+    let rights = documented.unwrap().replace("~onceward:", &format!("~{name}:"));
+    let set_user = format!("ACL SETUSER {name} on >secret {rights} {less}");
+    for node in nodes {
+        tell_redis::<()>(&format!("redis://127.0.0.1:{}", port(node)), set_user.trim());
+    }
+    let url = server.url().replace("://", &format!("://{name}:secret@"));
+    server.connect(&url, &name, Store::builder(), Duration::from_secs(20)).blocking()
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn the_documented_acl_is_enough_and_one_that_could_not_finish_a_claim_is_refused() {
+    let connect = |less| connect_as_documented(Server::Redis, &["redis"], less);
     let store = connect("").unwrap();
     let tenant = store.tenant("shop").unwrap();
     fill_gently(&tenant, 100);
@@ -195,17 +199,35 @@ fn the_documented_acl_is_enough_and_one_that_could_not_finish_a_claim_is_refused
 
 #[test]
 #[ignore = "needs servers"]
-fn waiting_for_the_replicas_log_works_or_is_refused_at_connect() {
-    let builder = onceward_redis::builder(Server::Sentinel.url()).prefix(namespace());
-    let connected = builder.wait_for(Replicas::Synced(1)).connect().blocking();
-    let known: Vec<redis::Value> = tell_redis(&Server::Redis.url(), "COMMAND INFO waitaof");
-    if known == [redis::Value::Nil] {
-        assert_eq!(connected.unwrap_err().kind(), ErrorKind::Unsupported);
-    } else {
-        let tenant = connected.unwrap().tenant("shop").unwrap();
-        complete(&tenant, "key", "synced");
-        assert_eq!(result_of(&tenant, "key").unwrap(), b"synced");
+fn the_documented_acl_is_enough_with_replicas_and_one_that_cannot_wait_for_them_is_refused() {
+    let shards = ["shard1", "shard2", "shard3", "shard4", "shard5", "shard6"];
+    let members = ["member1", "member2", "member3"];
+    for (server, nodes) in [(Server::ReplicatedCluster, &shards[..]), (Server::Sentinel, &members)]
+    {
+        let store = connect_as_documented(server, nodes, "").unwrap();
+        fill_gently(&store.tenant("shop").unwrap(), 100);
+        store.health().blocking().unwrap();
+        let reader = connect_as_documented(server, nodes, "-@write").unwrap();
+        assert_eq!(result_of(&reader.tenant("shop").unwrap(), "key"), None);
+        let error = connect_as_documented(server, nodes, "-wait").unwrap_err();
+        assert!(error.to_string().contains("wait for replicas"), "{error}");
     }
+    let error = connect_as_documented(Server::ReplicatedCluster, &shards, "-cluster|nodes");
+    assert!(error.unwrap_err().to_string().contains("grant cluster|nodes"));
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_redis_with_its_log_on_that_forbids_config_is_used() {
+    let store = connect_as_documented(Server::Redis, &["redis"], "-config|get").unwrap();
+    complete(&store.tenant("shop").unwrap(), "key", "");
+    store.health().blocking().unwrap();
+    assert!(!store.stats().blocking().unwrap().synced);
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_name_that_the_sentinels_do_not_know_is_refused() {
     let unknown = onceward_redis::connect(Server::Sentinel.url().replace("/keys", "/other"));
     assert!(unknown.blocking().unwrap_err().to_string().contains("knows no primary"));
 }

@@ -16,7 +16,6 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use onceward::{Builder, Op, Store};
-use onceward_redis::Replicas;
 use sqlx::postgres::PgPoolOptions;
 use tokio::runtime::Runtime;
 
@@ -28,7 +27,8 @@ enum Server {
     Sqlx,
     Redis,
     Cluster,
-    /// With each write waiting for one replica.
+    /// With a replica of each primary.
+    ReplicatedCluster,
     Sentinel,
 }
 
@@ -77,6 +77,7 @@ impl Server {
             Self::PgBouncer => "ONCEWARD_PGBOUNCER_URL",
             Self::Redis => "ONCEWARD_REDIS_URL",
             Self::Cluster => "ONCEWARD_CLUSTER_URL",
+            Self::ReplicatedCluster => "ONCEWARD_REPLICATED_CLUSTER_URL",
             Self::Sentinel => "ONCEWARD_SENTINEL_URL",
         })
     }
@@ -105,9 +106,8 @@ impl Server {
                     onceward_sqlx::builder(&pool.unwrap()).max_connections(POOL_SIZE as usize);
                 builder.table(namespace).store(store).lease(lease).timeout(timeout).connect()
             }
-            Self::Redis | Self::Cluster | Self::Sentinel => {
-                let replicas = Replicas::Received((self == Self::Sentinel).into());
-                let builder = onceward_redis::builder(url).wait_for(replicas);
+            Self::Redis | Self::Cluster | Self::ReplicatedCluster | Self::Sentinel => {
+                let builder = onceward_redis::builder(url);
                 builder.prefix(namespace).store(store).lease(lease).timeout(timeout).connect()
             }
         }
@@ -141,5 +141,6 @@ conformance_on!(
     sqlx_conformance: Sqlx,
     redis_conformance: Redis,
     cluster_conformance: Cluster,
+    replicated_cluster_conformance: ReplicatedCluster,
     sentinel_conformance: Sentinel
 );

@@ -3,6 +3,8 @@
 mod failover;
 mod orders;
 mod payments;
+mod redis_deployments;
+mod redis_replicas;
 mod redis_server;
 mod resharding;
 mod stalls;
@@ -37,7 +39,7 @@ fn redis_primary() -> &'static str {
 
 /// Kills the primary, waits for the Sentinels to name another, and brings the old one back.
 fn fail_redis_over() {
-    let old = redis_primary();
+    let (old, _) = redis_deployments::Deployment::Sentinel.settle();
     run_script(&["--stop", old]);
     crate::support::eventually(|| redis_primary() != old);
     run_script(&["--start", old]);

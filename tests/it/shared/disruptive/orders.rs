@@ -167,7 +167,7 @@ async fn each_order_is_written_once_through_thirty_kills_and_a_promotion() {
 #[ignore = "needs servers"]
 async fn no_card_is_charged_twice_through_thirty_kills_and_a_sentinel_failover() {
     let url = Server::Sentinel.url();
-    let command = [env!("CARGO_BIN_EXE_payments"), "--redis-replicas", "1", "--data", &url];
+    let command = [env!("CARGO_BIN_EXE_payments"), "--data", &url];
     let fleet = Fleet::start(&command, "/v1/charges");
     let answers = fleet.disturb(fail_redis_over).await;
     let (acknowledged, mut not_stored) = (fleet.acknowledged.lock().clone(), 0);

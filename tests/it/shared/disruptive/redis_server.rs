@@ -1,9 +1,10 @@
 //! Redis servers that are set up badly, full, or short of replicas.
 
 use onceward::{ErrorKind, Outcome};
+use onceward_redis::Replicas;
 use onceward_testkit::claimed;
-use rustix::process::{Pid, Signal, kill_process};
 
+use super::redis_deployments::{Deployment, freeze};
 use super::*;
 use crate::support::*;
 
@@ -14,7 +15,7 @@ fn configure(name: &str, value: &str) {
 
 #[test]
 #[ignore = "needs servers"]
-fn a_redis_that_may_evict_is_refused_and_one_that_does_not_sync_is_reported() {
+fn a_redis_that_may_evict_is_refused() {
     let builder = || onceward_redis::builder(Server::Redis.url()).prefix(namespace());
     let running = builder().connect().blocking().unwrap();
     configure("maxmemory-policy", "volatile-lru");
@@ -32,11 +33,67 @@ fn a_redis_that_may_evict_is_refused_and_one_that_does_not_sync_is_reported() {
     assert!(stats.out.contains("may evict"), "{stats:?}");
     assert!(refused.unwrap_err().to_string().contains("may evict"));
     assert_eq!((unhealthy.unwrap_err().kind(), allowed.is_ok()), (ErrorKind::Unsupported, true));
+}
 
+#[test]
+#[ignore = "needs servers"]
+fn a_redis_that_is_known_not_to_sync_is_refused_at_connecting() {
+    let url = Server::Redis.url();
+    let builder = |url: &str| onceward_redis::builder(url).prefix(namespace());
+    tell_redis::<()>(&url, "ACL SETUSER hosted on >secret ~* +@all -config");
+    let hosted = url.replace("://", "://hosted:secret@");
+    for (url, name, value, sound) in [
+        (&url, "appendonly", "no", "yes"),
+        (&hosted, "appendonly", "no", "yes"),
+        (&url, "appendfsync", "everysec", "always"),
+        (&url, "appendfsync", "no", "always"),
+        (&url, "no-appendfsync-on-rewrite", "yes", "no"),
+    ] {
+        configure(name, value);
+        let refused = builder(url).connect().blocking();
+        let allowed = builder(url).allow_unsynced().connect().blocking().unwrap();
+        let (new, health) =
+            (claim(&allowed.tenant("shop").unwrap(), "key"), allowed.health().blocking());
+        let stats = tool([&"stats", url, &"--namespace", &namespace(), &"--json"]);
+        configure(name, sound);
+        eventually(|| {
+            let info: String = tell_redis(url, "INFO persistence");
+            info.contains("aof_rewrite_in_progress:0") && info.contains("aof_rewrite_scheduled:0")
+        });
+
+        let (error, cause) = (refused.unwrap_err(), format!("{name} is {value}"));
+        assert_eq!(error.kind(), ErrorKind::Unsupported);
+        assert!(
+            [&cause, "allow_unsynced"].iter().all(|it| error.to_string().contains(it)),
+            "{error}"
+        );
+        assert!(stats.out.contains(&cause), "{stats:?}");
+        drop((claimed(new), health.unwrap()));
+    }
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn a_redis_that_stops_syncing_gets_no_new_claims_while_completions_and_replays_go_on() {
+    let store = Server::Redis.open(&namespace(), Store::builder());
+    let tenant = store.tenant("shop").unwrap();
+    let owner = claimed(claim(&tenant, "key"));
     configure("appendfsync", "everysec");
-    let stats = running.stats().blocking();
+    // The store checks a new connection at once.
+    tell_redis::<()>(&Server::Redis.url(), "CLIENT KILL TYPE normal");
+    let noticed = tenant.get("key").blocking().and_then(|_| claim(&tenant, "first"));
+    let start = |key: u8| tenant.claim([key], onceward_testkit::fingerprint()).into_future();
+    let refused = together((0..50).map(start));
+    let (completed, replayed) = (owner.complete("paid").blocking(), claim(&tenant, "key"));
+    let (health, stats) = (store.health().blocking(), store.stats().blocking());
     configure("appendfsync", "always");
-    assert!(!stats.unwrap().synced);
+
+    for outcome in refused.into_iter().chain([noticed]) {
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Unsupported);
+    }
+    assert!(completed.is_ok() && matches!(replayed, Ok(Outcome::Completed(_))), "{replayed:?}");
+    assert!(health.unwrap_err().to_string().contains("appendfsync") && !stats.unwrap().synced);
+    complete(&tenant, "first", "");
 }
 
 #[test]
@@ -136,27 +193,24 @@ fn a_redis_that_refuses_writes_is_unavailable_and_unhealthy_until_it_takes_them_
 #[test]
 #[ignore = "needs servers"]
 fn a_result_that_no_replica_has_is_neither_acknowledged_nor_replayed() {
-    let (name, url) = (namespace(), Server::Sentinel.url());
+    let (_, replicas) = Deployment::Sentinel.settle();
+    let builder = Deployment::Sentinel.builder().prefix(namespace());
+    // With this the store does not go on alone once both are marked down.
+    let impatient = builder.clone().timeout(Duration::from_secs(1)).wait_for(Replicas::Received(1));
     let [owner, other] =
-        [(); 2].map(|()| Server::Sentinel.open_impatient(&url, &name).tenant("shop").unwrap());
-    let (held, primary) = (claimed(claim(&owner, "key")), redis_primary());
-    let signal_replicas = |signal| {
-        for replica in MEMBERS.into_iter().filter(|&member| member != primary) {
-            let pid = std::fs::read_to_string(server_file(&format!("{replica}/pid"))).unwrap();
-            kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), signal).unwrap();
-        }
-    };
-    signal_replicas(Signal::STOP);
+        [(); 2].map(|()| impatient.clone().connect().blocking().unwrap().tenant("shop").unwrap());
+    let held = claimed(claim(&owner, "key"));
+    let frozen = Vec::from_iter(replicas.into_iter().map(freeze));
     let completed = held.complete("paid").blocking();
     let (replayed, new) = (claim(&other, "key"), claim(&owner, "new"));
-    signal_replicas(Signal::CONT);
+    drop(frozen);
     for error in [completed.unwrap_err(), replayed.unwrap_err(), new.unwrap_err()] {
         assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
     }
     eventually(|| matches!(claim(&other, "key"), Ok(Outcome::Completed(_))));
     eventually(|| other.get("new").blocking().is_ok_and(|record| record.is_none()));
 
-    let greedy = onceward_redis::builder(url).prefix(name).wait_for(Replicas::Received(3));
+    let greedy = builder.wait_for(Replicas::Received(3));
     let health = greedy.connect().blocking().unwrap().health().blocking();
     assert!(health.unwrap_err().to_string().contains("of 3 replicas"));
 }

@@ -6,6 +6,7 @@ use onceward::{Outcome, Store};
 use onceward_testkit::claimed;
 use redis::{Connection, FromRedisValue, ToRedisArgs};
 
+use super::redis_deployments::Deployment;
 use crate::shared::batches::claim_together;
 use crate::shared::{Server, namespace};
 use crate::support::*;
@@ -30,12 +31,12 @@ impl Node {
     }
 }
 
-fn nodes() -> [Node; 3] {
+fn nodes(cluster: Server) -> [Node; 3] {
     let connect = |url: &str| redis::Client::open(url).unwrap().get_connection().unwrap();
     let listing: String =
-        redis::cmd("CLUSTER").arg("NODES").query(&mut connect(&Server::Cluster.url())).unwrap();
+        redis::cmd("CLUSTER").arg("NODES").query(&mut connect(&cluster.url())).unwrap();
     // Each line starts with "id host:port@bus".
-    let mut nodes = listing.lines().map(|line| {
+    let mut nodes = listing.lines().filter(|line| line.contains("master")).map(|line| {
         let [id, _, port, ..] = line.split([' ', ':', '@']).collect::<Vec<_>>()[..] else {
             panic!()
         };
@@ -48,8 +49,14 @@ fn nodes() -> [Node; 3] {
 #[tokio::test]
 #[ignore = "needs servers"]
 async fn keys_keep_their_results_while_their_slots_move() {
-    let (name, [mut source, mut target, mut third]) = (namespace(), nodes());
-    let tenant = Server::Cluster.open(&name, Store::builder()).tenant("shop").unwrap();
+    move_slots(Server::Cluster).await;
+    Deployment::Cluster.settle();
+    move_slots(Server::ReplicatedCluster).await;
+}
+
+async fn move_slots(cluster: Server) {
+    let (name, [mut source, mut target, mut third]) = (namespace(), nodes(cluster));
+    let tenant = cluster.open(&name, Store::builder()).tenant("shop").unwrap();
     (0..60).for_each(|key| complete(&tenant, key.to_string(), "paid"));
     let key_in = |stored: &String| stored.rsplit(':').next().unwrap().to_owned();
     let mut stored = source.keys(&name);
@@ -65,7 +72,7 @@ async fn keys_keep_their_results_while_their_slots_move() {
 
     for (old, new) in stored.iter().zip(&gone) {
         // Lets the store batch again after the last redirect.
-        let tenant = Server::Cluster.open(&name, Store::builder()).tenant("shop").unwrap();
+        let tenant = cluster.open(&name, Store::builder()).tenant("shop").unwrap();
         let mut outcomes = claim_together(&tenant, [key_in(old), key_in(new)].into_iter()).await;
         claimed(outcomes.remove(1)).complete("paid").await.unwrap();
         assert!(matches!(outcomes[0], Ok(Outcome::Completed(_))), "{outcomes:?}");
