@@ -104,6 +104,11 @@ enum Cause {
 }
 
 fn fail_over(deployment: Deployment, cause: Cause, history: &History) {
+    if deployment == Deployment::Cluster {
+        // A cluster refuses to replace the same primary twice within two node time-outs, and each
+        // server is the primary in every second round.
+        std::thread::sleep(MARKED_DOWN_AFTER + Duration::from_millis(250));
+    }
     let (primary, replicas) = deployment.settle();
     let await_successor = || {
         eventually(|| replicas.iter().any(|replica| is_primary(replica)));

@@ -8,6 +8,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::*;
 use crate::support::eventually;
 
+/// As in `scripts/servers.sh`.
+pub const MARKED_DOWN_AFTER: Duration = Duration::from_secs(3);
 const SHARDS: [&str; 6] = ["shard1", "shard2", "shard3", "shard4", "shard5", "shard6"];
 pub const SENTINELS: [&str; 3] = ["sentinel1", "sentinel2", "sentinel3"];
 

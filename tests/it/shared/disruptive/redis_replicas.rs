@@ -8,9 +8,6 @@ use super::redis_deployments::*;
 use super::*;
 use crate::support::*;
 
-/// As in `scripts/servers.sh`.
-const MARKED_DOWN_AFTER: Duration = Duration::from_secs(3);
-
 fn shop(builder: onceward_redis::Builder) -> Tenant {
     builder.connect().blocking().unwrap().tenant("shop").unwrap()
 }
