@@ -68,11 +68,6 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Expired records are not being freed.
-      - alert: OncewardClockStepped
-        expr: onceward_clock_lag_seconds > 60
-        labels: {severity: ticket}
-        annotations:
-          summary: The wall clock has stepped ahead. A restart will expire keys so much earlier.
       - alert: OncewardNotDurable
         expr: onceward_synced == 0
         for: 5m

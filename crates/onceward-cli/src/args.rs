@@ -64,7 +64,12 @@ pub(crate) enum Command {
     /// Copy a store into a new directory or an earlier backup. The copy is itself a store
     Backup { dir: PathBuf, dest: PathBuf },
     /// Rewrite a store that is not in use, to erase removed records and give their space back
-    Compact { dir: PathBuf },
+    Compact {
+        dir: PathBuf,
+        /// The store is on a network file system, and no other host opens it
+        #[arg(long)]
+        allow_network_file_system: bool,
+    },
     /// Write every live record, with its result, as JSON Lines
     Export {
         #[command(flatten)]
@@ -108,6 +113,12 @@ pub(crate) struct Location {
     /// service stores, it encrypts with its own
     #[arg(long, value_name = "FILE")]
     pub(crate) key_file: Option<PathBuf>,
+    /// Import into a server that is known not to sync, whose crash can lose the keys
+    #[arg(long)]
+    pub(crate) allow_unsynced: bool,
+    /// Write to a store on a network file system that no other host opens
+    #[arg(long)]
+    pub(crate) allow_network_file_system: bool,
 }
 
 impl From<PathBuf> for Location {
@@ -118,6 +129,8 @@ impl From<PathBuf> for Location {
             root_certificates: None,
             max_result_bytes: None,
             key_file: None,
+            allow_unsynced: false,
+            allow_network_file_system: false,
         }
     }
 }

@@ -68,7 +68,7 @@ impl Target {
             }
             internal::open_in(&builder.disk_reserve_bytes(0), &directory, adjust)
         } else {
-            internal::open_in(&builder, &OsDirectory::new(&location.store), adjust)
+            internal::open_in(&builder, &files_to_write(location), adjust)
         };
         opened.map(Self::Opened).map_err(|error| match error.kind() {
             ErrorKind::Locked => Exit::Locked.because(format!(
@@ -153,6 +153,11 @@ pub(crate) fn settings_for_import(location: &Location) -> Result<Builder> {
     Ok(keyring.into_iter().fold(builder, Builder::encryption))
 }
 
+pub(crate) fn files_to_write(location: &Location) -> OsDirectory {
+    let files = OsDirectory::new(&location.store);
+    if location.allow_network_file_system { files.allow_network() } else { files }
+}
+
 fn with_longest_names(builder: Builder) -> Builder {
     builder.max_key_bytes(NAME_BYTES_MAX).max_tenant_name_bytes(NAME_BYTES_MAX)
 }
@@ -191,19 +196,19 @@ fn connect(url: &str, location: &Location, access: Access, store: Builder) -> Re
     let roots = location.root_certificates.as_deref().map(read).transpose()?.into_iter();
     let url = &*with_password_from_environment(url);
     let namespace = location.namespace.iter();
+    // Only an import adds keys that an unfit server could lose.
+    let adds_keys = matches!(access, Access::Add | Access::Create);
     let connecting = if url.starts_with("postgres") {
         let builder =
             onceward_postgres::builder(url).store(store).create_table(access == Access::Create);
+        let builder = if adds_keys { builder } else { builder.for_inspection() };
+        let builder = if location.allow_unsynced { builder.allow_unsynced() } else { builder };
         let builder = roots.fold(builder, |builder, pem| builder.root_certificates(pem));
         namespace.fold(builder, |builder, table| builder.table(table)).connect()
     } else {
-        // Only an import adds keys that eviction could lose.
         let builder = onceward_redis::builder(url).store(store);
-        let builder = if matches!(access, Access::Add | Access::Create) {
-            builder
-        } else {
-            builder.report_eviction()
-        };
+        let builder = if adds_keys { builder } else { builder.report_eviction() };
+        let builder = if location.allow_unsynced { builder.allow_unsynced() } else { builder };
         let builder = roots.fold(builder, |builder, pem| builder.root_certificates(pem));
         namespace.fold(builder, |builder, prefix| builder.prefix(prefix)).connect()
     };

@@ -69,6 +69,10 @@ fn refusal<T>() -> Result<T> {
 struct Refusing;
 
 impl Backend for Refusing {
+    fn encrypts(&self) -> bool {
+        false
+    }
+
     fn load(&self, _: &RecordId, _: Caller) -> Reply<Seen> {
         ready(refusal())
     }

@@ -8,12 +8,13 @@ use onceward_engine::Config;
 use onceward_engine::fs::{Directory, OsDirectory};
 use serde_json::json;
 
+use crate::args::Location;
 use crate::failure::{Exit, Failure, Result};
-use crate::target::{Access, Target, directory};
+use crate::target::{Access, Target, files_to_write};
 use crate::terminal::{Progress, Terminal, note};
 
-pub(super) fn compact(dir: &Path, terminal: &Terminal) -> Result<()> {
-    let store = OsDirectory::new(directory(dir)?);
+pub(super) fn compact(location: &Location, terminal: &Terminal) -> Result<()> {
+    let (dir, store) = (&*location.store, files_to_write(location));
     if store.try_lock().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
         return Err(Exit::Locked.because("a service holds the store: stop it first"));
     }

@@ -12,7 +12,7 @@ mod whole;
 
 use clap::CommandFactory;
 
-use crate::args::{Args, Command};
+use crate::args::{Args, Command, Location};
 use crate::failure::Result;
 use crate::target::directory;
 use crate::terminal::Terminal;
@@ -33,7 +33,10 @@ pub(crate) fn run(command: Command, terminal: &Terminal) -> Result<()> {
         Command::Salvage { dir, dest } => {
             whole::salvage(&directory(dir)?, &directory(dest)?, terminal)
         }
-        Command::Compact { dir } => compact::compact(&directory(dir)?, terminal),
+        Command::Compact { dir, allow_network_file_system } => compact::compact(
+            &Location { allow_network_file_system, ..directory(dir)?.into() },
+            terminal,
+        ),
         Command::Export { location, file, selection } => {
             export::export(&location, file, selection, terminal)
         }

@@ -85,9 +85,6 @@ pub(crate) fn open(
     meta.ring = Ring { salt: config.random("salt")?, capacity };
     meta.flags.is_backup &= entries.is_empty();
     meta.flags.encrypts = config.encryption_mark.applied_to(meta.flags.encrypts);
-    if meta.flags.is_backup {
-        telemetry::backup_opened(meta.time, config.clock.wall());
-    }
 
     let catalog = Arc::new(catalog);
     let last_time = entries.iter().map(|entry| entry.at).fold(meta.time, Timestamp::max);
@@ -105,6 +102,11 @@ pub(crate) fn open(
         tables: Tables::new(catalog.clone(), config.transaction_bytes_max).into(),
         reserve,
     });
+    if meta.flags.is_backup {
+        let [taken_at, now] =
+            [meta.time, keyspace.clock.now()].map(|it| keyspace.clock.calendar_time(it));
+        telemetry::backup_opened(taken_at, now);
+    }
     let upkeep = Upkeep::new(keyspace.clone(), catalog.clone(), meta, appender, schedule);
     let store = OpenStore { config, keyspace, catalog, upkeep };
     recover(&store, &meta, entries)?;

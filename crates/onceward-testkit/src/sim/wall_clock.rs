@@ -33,11 +33,11 @@ impl Leads {
 
     /// What the record amounts to in true time.
     pub(super) fn view(&self, record: Record) -> View {
-        let Snapshot(mut record, read_at) = record.into();
+        let Snapshot(mut record, read_at, sealed) = record.into();
         let lead = self.at_opening as u64 * HOUR_MICROS;
         let true_time = |time: Timestamp| Timestamp::from_micros(time.as_micros() - lead);
         record.written_at = true_time(record.written_at);
-        View::of(&Snapshot(record, true_time(read_at)).into())
+        View::of(&Snapshot(record, true_time(read_at), sealed).into())
     }
 }
 

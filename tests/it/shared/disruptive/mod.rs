@@ -3,6 +3,7 @@
 mod failover;
 mod orders;
 mod payments;
+mod postgres;
 mod redis_deployments;
 mod redis_replicas;
 mod redis_server;
