@@ -64,6 +64,7 @@ enum DownstreamName {
     Random,
     Derived,
     AfterForget,
+    DerivedFromId,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -310,7 +311,9 @@ impl Line {
                 .ok_or("the fingerprint must be \"unknown\", or \"sha256:\" or \"parts:\" and 64 hex digits")
         })?;
         let downstream = self.downstream.map_or(Downstream::Random, |member| member.0);
-        if downstream == Downstream::Derived && fingerprint == StoredFingerprint::Unknown {
+        if matches!(downstream, Downstream::Derived | Downstream::DerivedFromId)
+            && fingerprint == StoredFingerprint::Unknown
+        {
             return Err("derived downstream keys need a fingerprint".into());
         }
         let ttl = self.ttl_microseconds.map(|it| Span::from_micros(it.get()).min(Span::MAX));

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::{Record, codec};
+use crate::{Record, StoredFingerprint, codec};
 
 /// What the downstream keys of unfinished work are made from. The order is the stored format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,6 +14,9 @@ pub enum Downstream {
     Derived,
     /// As `Random`, because the key was forgotten so that its work is done again.
     AfterForget,
+    /// As `Derived`, without the fingerprint, because another delivery of the same event may have
+    /// another one.
+    DerivedFromId,
 }
 
 /// A hash of what sets derived keys apart, beside the request: a namespace and an operation.
@@ -49,10 +52,14 @@ impl Record {
             Downstream::Random | Downstream::AfterForget => {
                 Sha256::new_with_prefix(work.origin.0).chain_update(self.id.as_bytes())
             }
-            Downstream::Derived => {
+            Downstream::Derived | Downstream::DerivedFromId => {
                 self.fingerprint.known()?;
                 let scope = self.extras.as_ref().and_then(|extras| extras.downstream_scope);
-                let parts = ("onceward downstream", &self.id, self.fingerprint, scope);
+                let fingerprint = match work.downstream {
+                    Downstream::Derived => self.fingerprint,
+                    _ => StoredFingerprint::Unknown,
+                };
+                let parts = ("onceward downstream", &self.id, fingerprint, scope);
                 Sha256::new_with_prefix(codec::encode(&parts))
             }
         };

@@ -139,6 +139,8 @@ impl History {
     /// Format 2 listed each step's name and value. A step without a value had failed or was cut
     /// off, and the handler may have gone past it.
     fn of_format_2(listed: Vec<(String, Option<String>)>) -> Self {
+        // It did not say when a step was called, so the replay allows for a slow handler.
+        let called_after = Span::from(std::time::Duration::from_secs(5));
         let events =
             (0..listed.len()).map(StepIndex).map(|it| [Event::Began(it), Event::Ended(it)]);
         let step = |(name, json): (String, Option<String>)| {
@@ -146,7 +148,7 @@ impl History {
                 Some(json) => Ending::Value(Some(json)),
                 None => Ending::Unknown("the step failed in an earlier attempt".into()),
             };
-            Step { name, ending: Some(ending), ..Step::default() }
+            Step { name, ending: Some(ending), called_after, ..Step::default() }
         };
         Self { events: events.flatten().collect(), steps: listed.into_iter().map(step).collect() }
     }

@@ -132,7 +132,15 @@ pub fn claim(request: &Request, owner: Token, replaced: Option<&Record>) -> (Exp
         None => Unfinished {
             origin: owner,
             progress: None,
-            downstream: replaced.map_or(request.downstream, |_| Downstream::AfterForget),
+            downstream: match (replaced, request.downstream, request.takeover) {
+                (Some(_), ..) => Downstream::AfterForget,
+                (
+                    _,
+                    Downstream::Derived,
+                    Takeover::Redelivered | Takeover::RedeliveredOrInDoubt,
+                ) => Downstream::DerivedFromId,
+                (_, downstream, _) => downstream,
+            },
             ttl: Some(request.ttl),
             follows_doubt: false,
         },
@@ -175,7 +183,7 @@ pub fn act(record: &Record, version: Version, action: Action) -> Write {
         }
         // A later attempt that does nothing does not end the doubt of an earlier one, and does not
         // start one either.
-        Action::Release if record.attempt > 1 && !work.follows_doubt => {
+        Action::Release if !work.follows_doubt && work.progress.is_none() => {
             (State::TurnedAway(work), record.claim_ttl().unwrap_or(record.keep))
         }
         Action::TurnAway(ttl) if !work.follows_doubt => (State::TurnedAway(work), ttl),

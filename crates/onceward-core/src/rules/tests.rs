@@ -175,6 +175,24 @@ fn an_attempt_that_does_nothing_leaves_the_key_as_the_attempts_before_it_did() {
 }
 
 #[test]
+fn a_release_after_progress_is_a_doubt_in_any_attempt() {
+    let second = claim(&request(), token(2), after(&open(), Action::TurnAway(TTL)).as_ref()).1;
+    let begun = after(&second, Action::Continue(None, Some(blob("charged")))).unwrap();
+    assert!(matches!(after(&begun, Action::Release).unwrap().state, State::Abandoned(_)));
+}
+
+#[test]
+fn a_delivery_to_another_path_has_the_same_downstream_key() {
+    let delivery = |path| Request { takeover: Takeover::Redelivered, ..asking(path) };
+    let first = claim(&delivery("/v1"), token(1), None).1;
+    let turned_away = after(&first, Action::TurnAway(TTL));
+    for replaced in [turned_away.as_ref(), None] {
+        let second = claim(&delivery("/v2"), token(2), replaced).1;
+        assert_eq!(second.downstream_key().unwrap(), first.downstream_key().unwrap());
+    }
+}
+
+#[test]
 fn a_forgotten_key_has_new_downstream_keys_even_after_a_release() {
     let of_new_key = claim(&request(), token(2), None).1;
     assert_eq!(of_new_key.downstream_key(), open().downstream_key());

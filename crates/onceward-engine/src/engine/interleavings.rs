@@ -150,7 +150,10 @@ fn request(key: &str) -> Request {
         id,
         fingerprint: Fingerprint::of(""),
         lease: None,
+        ttl: TTL,
         keep_abandoned: TTL,
+        downstream: onceward_core::Downstream::Random,
+        takeover: rules::Takeover::Always,
         extras: Default::default(),
     }
 }

@@ -50,3 +50,14 @@ pub fn a_second_copy_replaces_the_first_copy_of_unfinished_work(open: Open<'_>) 
     assert_eq!((finished.result(), went_on.progress()), (Some(&b"done"[..]), Some(&b"half"[..])));
     assert_eq!([tried_here.status(), another.status()], [Status::Abandoned; 2]);
 }
+
+pub fn a_second_copy_replaces_the_mark_of_a_key_that_was_used_again(open: Open<'_>) {
+    let [from, to] = [(); 2].map(|()| open(Store::builder()));
+    let [source, target] = [&from, &to].map(|store| store.tenant("shop").unwrap());
+    claimed(claim(&source, "key")).complete("first").blocking().unwrap();
+    source.forget("key").blocking().unwrap();
+    copy(&from, &to);
+    claimed(claim(&source, "key")).complete("second").blocking().unwrap();
+    assert_eq!(copy(&from, &to), 1);
+    assert_eq!(target.get("key").blocking().unwrap().unwrap().result(), Some(&b"second"[..]));
+}

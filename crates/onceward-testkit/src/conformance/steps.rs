@@ -3,6 +3,7 @@
 
 use std::cell::RefCell;
 use std::future::pending;
+use std::pin::pin;
 
 use futures_lite::future::{or, try_zip, yield_now, zip};
 use onceward::{Attempt, Failure, RunError, Status, Store, Tenant};
@@ -80,6 +81,59 @@ pub fn a_fallback_is_taken_again(open: Open<'_>) {
         };
         assert_eq!(order.recover(key, pay), ("wallet".into(), vec!["wallet"]), "{key}");
     }
+}
+
+pub fn a_fallback_under_one_name_is_taken_again(open: Open<'_>) {
+    let order = Order::new(open);
+    let pay = async |attempt: Attempt| {
+        let card = attempt.step("charge", async |_| match attempt.number() {
+            1 => Err(Failure::nothing_happened("the gateway is closed")),
+            _ => Ok("card".to_owned()),
+        });
+        match card.await {
+            Ok(paid) => Ok(paid),
+            Err(_) => order.step(&attempt, "charge", Fails).await,
+        }
+    };
+    assert_eq!(order.recover("key", pay), ("charge".into(), vec!["charge"]));
+}
+
+pub fn a_nested_step_does_not_get_the_result_of_its_namesake(open: Open<'_>) {
+    let order = Order::new(open);
+    let pay = async |attempt: Attempt| {
+        let by = async |method, work| {
+            attempt.step(method, async |_| order.step(&attempt, "authorize", work).await).await
+        };
+        match by("card", IsRefused).await {
+            Ok(_) => Ok("card".into()),
+            Err(_) => by("wallet", Fails).await,
+        }
+    };
+    assert_eq!(order.recover("key", pay), ("authorize".into(), vec!["authorize"]));
+}
+
+pub fn a_race_that_an_error_won_recovers(open: Open<'_>) {
+    let order = Order::new(open);
+    let handler = async |attempt: Attempt| {
+        let card_has_failed = std::cell::Cell::new(false);
+        let mut wallet = pin!(attempt.step("wallet", async |_| {
+            while !card_has_failed.get() {
+                yield_now().await;
+            }
+            Ok(())
+        }));
+        let card = async { Some(order.step(&attempt, "card", Fails).await) };
+        let first = or(card, async { (&mut wallet).await.ok().and(None) }).await;
+        card_has_failed.set(true);
+        match first {
+            Some(_) => wallet.await?,
+            None => return order.step(&attempt, "cancel the card", Succeeds).await,
+        }
+        order.step(&attempt, "note", Fails).await
+    };
+    let run = || order.tenant.run("key", &(), |attempt| handler(attempt)).resume().blocking();
+    assert_eq!((0..3).find_map(|_| run().ok()).unwrap().value, "note");
+    assert_eq!(order.worked.take(), ["card", "note", "note"]);
 }
 
 pub fn nested_steps_recover(open: Open<'_>) {

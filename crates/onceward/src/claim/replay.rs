@@ -24,6 +24,9 @@ const HELD_ERROR_WAIT: Duration = Duration::from_millis(100);
 /// A handler may be waiting for that error, so this bounds the wait. It doubles with each attempt.
 const HELD_ERROR_WAIT_MAX: Duration = Duration::from_secs(1);
 
+/// So many tries of one name that did nothing are kept apart. Later ones share the last one's place.
+const EMPTY_TRIES_MAX: usize = 16;
+
 /// How far this attempt's call of a step has come.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {
@@ -135,12 +138,17 @@ impl Replay {
         Ok(last)
     }
 
-    /// A loop that retries one step must not grow the history.
+    /// A loop that retries one step must not grow the history without end. But after a try that
+    /// did nothing it may turn to another gateway, so a later attempt must get that error again.
     fn goes_on_in_place(&self, index: StepIndex) -> bool {
-        let is_final = self.step(index).ending.as_ref().is_some_and(Ending::is_final);
-        match self.calls[index.0].phase {
-            Phase::NotCalled => true,
-            phase if is_final => phase == Phase::Dropped,
+        let step = self.step(index);
+        let tries = || self.history.steps.iter().filter(|it| it.name == step.name).count();
+        match (self.calls[index.0].phase, &step.ending) {
+            (Phase::NotCalled, _) => true,
+            (phase, Some(ending)) if ending.is_final() => phase == Phase::Dropped,
+            (Phase::Returned, Some(Ending::NothingHappened(_))) if tries() < EMPTY_TRIES_MAX => {
+                false
+            }
             _ => self.ran_alone_last(index),
         }
     }
@@ -196,6 +204,7 @@ impl Replay {
             (None, Event::Ended(_)) => self.forget_event(awaited),
             (None, Event::Began(missing)) => {
                 self.calls[index.0].phase = Phase::NotCalled;
+                self.stop_holding_back_dropped_steps();
                 return Err(self.steps_have_changed(index, missing));
             }
         }
@@ -212,6 +221,15 @@ impl Replay {
         HELD_ERROR_WAIT
             .saturating_add(took_before)
             .min(HELD_ERROR_WAIT_MAX.saturating_mul(doubling))
+    }
+
+    /// An error that was held back may have lost a race that it had won, and sent the handler
+    /// another way. The next attempt gets it at once.
+    fn stop_holding_back_dropped_steps(&mut self) {
+        for index in (0..self.calls.len()).map(StepIndex) {
+            self.history.steps[index.0].has_fallback |=
+                self.calls[index.0].phase == Phase::Dropped && self.holds_back(index);
+        }
     }
 
     fn steps_have_changed(&self, called: StepIndex, missing: StepIndex) -> Error {
@@ -254,7 +272,23 @@ impl Replay {
         call.phase = if comes_again { Phase::NotCalled } else { Phase::Returned };
         call.tries += 1;
         (self.changed_at, self.last_error) = (now, None);
+        self.pass_over_steps_inside(index);
         Turn::Replay(ending)
+    }
+
+    /// They count as called, so that a later step of the same name does not get their results.
+    fn pass_over_steps_inside(&mut self, outer: StepIndex) {
+        let mut outers = vec![outer];
+        while let Some(outer) = outers.pop() {
+            for (index, (step, call)) in self.history.steps.iter().zip(&mut self.calls).enumerate()
+            {
+                if step.parent == Some(outer) && call.phase == Phase::NotCalled {
+                    call.phase =
+                        if step.ending.is_some() { Phase::Returned } else { Phase::Dropped };
+                    outers.push(StepIndex(index));
+                }
+            }
+        }
     }
 
     /// Notes what a running step's work returned, and says whether its text had room.

@@ -153,6 +153,11 @@ impl Shared {
         record: &onceward_core::Record,
     ) -> bool {
         let found = self.encryption.decrypt(found.clone()).unwrap_or(found.clone());
+        if found.state == State::Forgotten {
+            // The key was used again after it was forgotten.
+            return record.state != State::Forgotten
+                && found.written_at.since(record.created()) <= CREATION_TIME_ERROR;
+        }
         // An owner that has ended its claim here has written more than once.
         let is_copy = found.unfinished().is_some() && !found.is_open() && found.version.step == 0;
         let (one, other) = (found.created(), record.created());

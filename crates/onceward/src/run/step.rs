@@ -80,7 +80,12 @@ impl Attempt {
         Fut: Future<Output = Result<T, Failure>>,
     {
         let call = StepCall::new(&self.0, name)?;
-        let result = match self.0.steps().wait_for_turn(call.index).await? {
+        let turn = self.0.steps().wait_for_turn(call.index).await;
+        if turn.is_err() {
+            // The replay may have learned what the next attempt must do differently.
+            self.0.store_steps().await?;
+        }
+        let result = match turn? {
             Some(ending) => result_of(ending),
             None => call.run(|| work(self.0.claimed.step_key(name).unwrap_or_default())).await,
         };
