@@ -77,7 +77,7 @@ BUGS = [
     ("end a doubt by turning a later attempt away", SERVICES,
      [(RULES, "Action::TurnAway(ttl) if !work.follows_doubt", "Action::TurnAway(ttl)")]),
     ("keep the downstream keys of a forgotten key", SERVICES,
-     [(RULES, "|_| Downstream::AfterForget", "|_| request.downstream")]),
+     [(RULES, "(Some(_), ..) => Downstream::AfterForget,", "")]),
 ]
 
 

@@ -173,10 +173,10 @@ impl Record {
 
     /// For an open claim, when its owner took it.
     pub fn claimed(&self) -> Option<Timestamp> {
-        match self.state {
-            State::Open { claimed_at, .. } => Some(claimed_at.unwrap_or(self.written_at)),
-            _ => None,
-        }
+        let State::Open { claimed_at, .. } = self.state else { return None };
+        // Rust 1.95 compiles `unwrap_or(self.written_at)` here to a read out of bounds for the other
+        // states, which can crash the process: https://github.com/rust-lang/rust/issues/159035.
+        Some(claimed_at.unwrap_or(Timestamp::NEVER).min(self.written_at))
     }
 
     /// Whether the state is `Open`, whatever its lease says.
