@@ -123,7 +123,7 @@ pub fn assert_refuses_all(store: &Store) {
         assert!(!record.is_readable() && record.steps().is_empty());
         assert_eq!((record.result(), record.progress(), record.request()), (None, None, None));
         if record.status() == onceward::Status::Abandoned {
-            assert_needs_key(store.resolve(record, Resolution::Fail("clear".into())).blocking());
+            assert_needs_key(store.resolve(record, Resolution::Fail("{}".into())).blocking());
         }
     }
     let mut after = None;

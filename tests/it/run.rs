@@ -105,7 +105,7 @@ fn a_value_that_cannot_be_stored_reaches_the_caller() {
     assert!(
         matches!(ran, Err(RunError::NotStored { value, error, .. }) if value.len() == 200 && error.kind() == ErrorKind::TooLarge)
     );
-    assert_eq!(tenant.get("key").blocking().unwrap().unwrap().status(), Status::Abandoned);
+    assert_eq!(tenant.get("key").blocking().unwrap().unwrap().status(), Status::Completed);
 }
 
 #[test]

@@ -83,6 +83,8 @@ pub struct View {
     /// The result or the progress.
     bytes: Option<Vec<u8>>,
     expires_at: Option<SystemTime>,
+    /// Until the work is finished, the longest TTL that any attempt asked for.
+    ttl: Option<Duration>,
 }
 
 impl View {
@@ -99,6 +101,7 @@ impl View {
             attempt: record.attempt(),
             bytes: record.result().or(record.progress()).map(Vec::from),
             expires_at: record.expires_at(),
+            ttl: onceward::internal::Snapshot::from(record.clone()).0.claim_ttl().map(Into::into),
         }
     }
 }
@@ -108,8 +111,6 @@ impl View {
 pub struct Key {
     view: Option<View>,
     holder: Option<(Ask, Option<SystemTime>)>,
-    /// The longest that any attempt asked for.
-    ttl: Duration,
 }
 
 impl Key {
@@ -129,6 +130,11 @@ impl Key {
         (view.status, view.expires_at) = (status, Some(expires_at));
     }
 
+    fn finish(&mut self, status: Status, now: SystemTime) {
+        let ttl = self.view.as_mut().and_then(|view| view.ttl.take());
+        self.settle(status, now + ttl.expect("unfinished work has a TTL"));
+    }
+
     /// Reads it.
     pub fn view(&mut self, now: SystemTime) -> Option<View> {
         self.at(now);
@@ -146,7 +152,7 @@ impl Key {
                 return Heard::Replay(status, bytes.unwrap_or_default());
             }
         };
-        self.ttl = if attempt == 1 { ask.ttl } else { self.ttl.max(ask.ttl) };
+        let ttl = self.view.as_ref().and_then(|view| view.ttl).max(Some(ask.ttl));
         let fingerprint = Some(ask.fingerprint);
         self.view = Some(View {
             status: Status::InProgress,
@@ -154,6 +160,7 @@ impl Key {
             attempt,
             bytes: progress.clone(),
             expires_at: None,
+            ttl,
         });
         self.holder = Some((ask, ask.lease.map(|lease| now + lease)));
         Heard::Owner(attempt, progress)
@@ -171,8 +178,8 @@ impl Key {
             view.bytes = Some(bytes.clone());
         }
         match deed {
-            Deed::Complete(_) => self.settle(Status::Completed, now + self.ttl),
-            Deed::Fail(_) => self.settle(Status::Failed, now + self.ttl),
+            Deed::Complete(_) => self.finish(Status::Completed, now),
+            Deed::Fail(_) => self.finish(Status::Failed, now),
             Deed::Progress(_) | Deed::Renew => {
                 self.holder = Some((ask, ask.lease.map(|lease| now + lease)))
             }
@@ -187,7 +194,7 @@ impl Key {
         match (result, &mut self.view) {
             (Some(bytes), Some(view)) => {
                 view.bytes = Some(bytes);
-                self.settle(Status::Completed, now + self.ttl);
+                self.finish(Status::Completed, now);
             }
             _ => *self = Self::default(),
         }

@@ -131,6 +131,28 @@ impl History {
         tries
     }
 
+    /// They led to no effect, so the next attempt may start again at the first try.
+    pub(crate) fn drop_last_retries_that_did_nothing(&mut self) {
+        let did_nothing = |step: &Step| matches!(step.ending, Some(Ending::NothingHappened(_)));
+        while let [.., earlier, last] = &self.steps[..] {
+            let index = StepIndex(self.steps.len() - 1);
+            let mut later = self.events.iter().skip_while(|&&it| it != Event::Began(index));
+            let is_last =
+                later.all(|it| it.step() == index || self.steps[it.step().0].parent != last.parent);
+            let is_retry = (&earlier.name, earlier.parent) == (&last.name, last.parent);
+            let has_inner_steps = self.steps.iter().any(|step| step.parent == Some(index));
+            if !(is_last && is_retry && did_nothing(earlier) && did_nothing(last))
+                || last.is_open()
+                || has_inner_steps
+            {
+                return;
+            }
+            self.steps.pop();
+            self.events.retain(|event| event.step() != index);
+            self.steps[index.0 - 1].has_fallback = false;
+        }
+    }
+
     fn is_consistent(&self) -> bool {
         let parents = self.steps.iter().filter_map(|step| step.parent);
         parents.chain(self.events.iter().map(|it| it.step())).all(|it| it.0 < self.steps.len())

@@ -122,6 +122,7 @@ impl Sim {
                 .then(|| state.key.resolve(None, now))
         });
         if is_finished.is_some() {
+            self.keys[key].may_be_marked = true;
             let forget = self.tenant(key).forget(Self::key_name(key));
             let forgotten = async { forget.await.map(|was_there| assert!(was_there)) };
             self.start_read_and_write(Call {

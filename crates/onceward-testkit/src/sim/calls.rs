@@ -85,10 +85,11 @@ impl Sim {
         if let Some(lease) = ask.lease {
             claim = claim.lease(lease);
         }
-        // A takeover makes two swaps, and the model takes them as one.
+        // A takeover or a claim of a forgotten key makes two swaps, which the model takes as one.
         let (view, _) = self.keys[key].apply(|state| state.key.view(now));
         self.keys[key].undo_last();
-        let takes_two_swaps = view.is_some_and(|view| view.status() == Status::Abandoned);
+        let takes_two_swaps =
+            view.map_or(self.keys[key].may_be_marked, |view| view.status() == Status::Abandoned);
         let (heard, moment) = self.keys[key].apply(|state| state.key.claim(ask, now));
         let mut call = self.poll(Call {
             key,

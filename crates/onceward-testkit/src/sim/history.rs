@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use onceward::Status;
+
 use crate::model::{Key, View};
 
 /// A key, and the row that counts its `complete_with` commits.
@@ -22,6 +24,8 @@ pub(super) struct History {
     answered: Moment,
     /// What `answered` was at relaxed mode's last sync.
     synced: Moment,
+    /// Whether the store may hold the mark that `forget` leaves, which the model does not show.
+    pub(super) may_be_marked: bool,
 }
 
 impl Default for History {
@@ -32,7 +36,12 @@ impl Default for History {
 
 impl History {
     fn starting_with(state: State) -> Self {
-        Self { states: vec![(state, true)], answered: Moment(0), synced: Moment(0) }
+        Self {
+            states: vec![(state, true)],
+            answered: Moment(0),
+            synced: Moment(0),
+            may_be_marked: false,
+        }
     }
 
     pub(super) fn apply<T>(&mut self, change: impl FnOnce(&mut State) -> T) -> (T, Moment) {
@@ -81,7 +90,10 @@ impl History {
             state.key.restart(now);
             allowed.push((state.key.view(now), state.commits));
             if allowed.last() == Some(&found) {
-                *self = Self::starting_with(state);
+                let status = found.0.as_ref().map(View::status);
+                let is_finished = matches!(status, Some(Status::Completed | Status::Failed));
+                let may_be_marked = self.may_be_marked && !is_finished;
+                *self = Self { may_be_marked, ..Self::starting_with(state) };
                 return;
             }
         }

@@ -72,7 +72,8 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    pub(crate) fn new(history: History, attempt: u32) -> Self {
+    pub(crate) fn new(mut history: History, attempt: u32) -> Self {
+        history.drop_last_retries_that_did_nothing();
         let calls = history.steps.iter().map(Call::before).collect();
         let (changed_at, last_error) = (Duration::ZERO, None);
         Self { history, calls, attempt, changed_at, last_error, has_lost_a_write: false }

@@ -129,13 +129,14 @@ impl<'a> StepCall<'a> {
         };
         let (ending, mut not_stored) = ending_of(&result);
         let (is_final, room_bytes) = (ending.is_final(), ownership.room_for_steps());
+        let is_known = !matches!(ending, Ending::Unknown(_));
         if !ownership.steps().change(|replay, _| replay.end(index, ending, room_bytes)) && is_final
         {
             let message = format!("the steps' values are over their limit of {room_bytes} bytes");
             not_stored = Some(Error::new(ErrorKind::TooLarge, message));
         }
-        // Any other error is stored with the next step, if the handler goes on to one.
-        if is_final && let Err(error) = ownership.store_steps().await {
+        // An unknown outcome is stored with the next step, if the handler goes on to one.
+        if is_known && let Err(error) = ownership.store_steps().await {
             ownership.steps().change(|replay, _| replay.note_lost_write());
             (result, not_stored) = (Err(error.clone().into()), Some(error));
         }
