@@ -150,7 +150,7 @@ fn the_documented_grants_are_enough_for_a_store() {
     for driver in [Server::Postgres, Server::Sqlx] {
         let route = Route { driver, url: url.replace("onceward@", &format!("{name}@")) };
         let store = route.connect(&table).unwrap();
-        let tenant = store.tenant(&namespace()).unwrap();
+        let tenant = store.tenant(namespace()).unwrap();
         fill_gently(&tenant, 50);
         route.commit(claimed(claim(&tenant, "key")), "").unwrap();
         store.health().blocking().unwrap();

@@ -131,7 +131,7 @@ pub fn a_race_that_an_error_won_recovers(open: Open<'_>) {
         }
         order.step(&attempt, "note", Fails).await
     };
-    let run = || order.tenant.run("key", &(), |attempt| handler(attempt)).resume().blocking();
+    let run = || order.tenant.run("key", &(), &handler).resume().blocking();
     assert_eq!((0..3).find_map(|_| run().ok()).unwrap().value, "note");
     assert_eq!(order.worked.take(), ["card", "note", "note"]);
 }

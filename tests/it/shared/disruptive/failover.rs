@@ -32,7 +32,9 @@ impl History {
     fn send_duplicates(&self, tenant: &Tenant) {
         while !self.over.load(SeqCst) {
             let (key, began) = (self.sent.fetch_add(1, SeqCst) / 3, Instant::now());
-            while !self.over.load(SeqCst) && self.send(tenant, key).is_err() {}
+            while !self.over.load(SeqCst) && self.send(tenant, key).is_err() {
+                std::thread::yield_now();
+            }
             let mut longest = self.longest_stall.lock();
             *longest = began.elapsed().max(*longest);
         }
