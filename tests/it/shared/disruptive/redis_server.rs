@@ -211,6 +211,5 @@ fn a_result_that_no_replica_has_is_neither_acknowledged_nor_replayed() {
     eventually(|| other.get("new").blocking().is_ok_and(|record| record.is_none()));
 
     let greedy = builder.wait_for(Replicas::Received(3));
-    let health = greedy.connect().blocking().unwrap().health().blocking();
-    assert!(health.unwrap_err().to_string().contains("of 3 replicas"));
+    assert!(greedy.connect().blocking().unwrap_err().to_string().contains("of 3 replicas"));
 }
