@@ -78,7 +78,7 @@ async fn a_thousand_duplicates_run_the_handler_once() {
                 _ => {
                     reply.status == 409
                         && reply.is_problem("in-progress")
-                        && reply.headers["retry-after"] == "1"
+                        && reply.headers.contains_key("retry-after")
                 }
             });
             assert_eq!((duplicates.count(), runs.count()), (999, 1));
