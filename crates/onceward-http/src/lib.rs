@@ -40,53 +40,48 @@
 //! The same layer also serves [webhooks](IdempotencyLayer::webhook) and [gRPC](GrpcLayer), and
 //! actix-web through `onceward-actix`.
 
-mod admission;
-mod background;
-mod body;
-mod canonical;
-mod completion;
-mod disposition;
-mod fields;
-mod fingerprint;
-mod future;
+// Each folder imports only from those before it: request, response, exchange, layer, grpc.
+mod exchange;
 mod grpc;
-mod grpc_status;
-mod key;
 mod layer;
-mod problem;
-mod refusal;
-mod result;
-mod run;
-mod service;
-mod settings;
-mod stored;
+mod request;
+mod response;
 
-pub use body::Body;
-pub use completion::Completion;
-pub use disposition::Disposition;
-pub use fingerprint::request_fingerprint;
-pub use future::ResponseFuture;
-pub use grpc::{Grpc, GrpcLayer};
+pub use exchange::completion::Completion;
+pub use grpc::GrpcLayer;
+pub use grpc::service::Grpc;
 pub use layer::IdempotencyLayer;
-pub use problem::{Problem, ProblemKind};
-pub use service::Idempotency;
-pub use stored::encode_response;
+pub use layer::future::ResponseFuture;
+pub use layer::service::Idempotency;
+pub use request::fingerprint::request_fingerprint;
+pub use response::body::Body;
+pub use response::disposition::Disposition;
+pub use response::problem::{Problem, ProblemKind};
+pub use response::stored::encode_response;
 
 /// For onceward's own adapters, tests and fuzz targets. **Not public API.**
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::admission::{Admission, Screened, screen};
-    pub use crate::background::{Charge, Cost};
-    pub use crate::run::Run;
-    pub use crate::stored::{StoredResponse, read_response};
+    pub use crate::exchange::admission::{Admission, Screened};
+    pub use crate::exchange::background::{Charge, Cost};
+    pub use crate::exchange::run::Run;
+    pub use crate::response::stored::{StoredResponse, read_response};
+
+    /// Returns `None` if the request passes through `layer` untouched.
+    pub fn screen(
+        layer: &crate::IdempotencyLayer,
+        parts: &http::request::Parts,
+    ) -> Option<Screened> {
+        crate::exchange::admission::screen(&layer.0, parts)
+    }
 
     /// The key that a header value names, or why it names none.
     pub fn parse_key(value: &[u8]) -> Result<String, String> {
-        crate::key::parse(value)
+        crate::request::key::parse(value)
     }
 
     /// The response in a stored result, if it holds a whole one.
     pub fn decode_response(bytes: &[u8]) -> Option<http::Response<crate::Body>> {
-        crate::stored::replay(bytes).ok()
+        crate::response::stored::replay(bytes).ok()
     }
 }

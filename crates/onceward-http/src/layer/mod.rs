@@ -1,7 +1,9 @@
-//! The layer and its options. Those for requests and for responses have a file each.
+//! The tower layer and its options. The options for requests and for responses have a file each.
 
+pub(crate) mod future;
 mod requests;
 mod responses;
+pub(crate) mod service;
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,20 +12,15 @@ use std::time::Duration;
 use http::{HeaderName, Method, request};
 use onceward::Store;
 
-use crate::settings::{GrpcMethods, Protocol, Settings};
-use crate::{GrpcLayer, Idempotency};
+use crate::exchange::settings::{Protocol, Settings};
+use crate::layer::service::Idempotency;
+use crate::request::fields::Fields;
 
 /// Senders retry for days, and some let an operator resend an event for a month.
 const WEBHOOK_TTL: Duration = Duration::from_secs(30 * 86_400);
-/// Below the time-outs of common senders, the shortest of which is Slack's 3 seconds.
+/// This is below the time-outs of common senders, the shortest of which is Slack's 3 seconds.
 const WEBHOOK_WAIT: Duration = Duration::from_secs(2);
 const _: () = assert!(WEBHOOK_WAIT.as_secs() < 3);
-/// gRPC's own services, which change nothing.
-const GRPC_STANDARD_SERVICES: [&str; 3] = [
-    "/grpc.health.v1.Health",
-    "/grpc.reflection.v1.ServerReflection",
-    "/grpc.reflection.v1alpha.ServerReflection",
-];
 
 /// Makes a service's requests safe to retry. See the [crate](crate) for the rules.
 ///
@@ -92,18 +89,8 @@ impl IdempotencyLayer {
             .with(|settings| {
                 settings.header_alias = Some(HeaderName::from_static("svix-id"));
                 settings.protocol = Protocol::Webhook;
-                settings.fields = crate::fields::Fields::PathOnly;
+                settings.fields = Fields::PathOnly;
             })
-    }
-
-    /// A layer with these options for a gRPC server, such as tonic's. Only the `unary_methods`, each
-    /// written as `/package.Service/Method`, take a key. See [`GrpcLayer`].
-    pub fn grpc(self, unary_methods: impl IntoIterator<Item = impl AsRef<str>>) -> GrpcLayer {
-        let methods = GrpcMethods {
-            protected: unary_methods.into_iter().map(crate::grpc::path).collect(),
-            passing: GRPC_STANDARD_SERVICES.map(String::from).into(),
-        };
-        GrpcLayer(self.with(|settings| settings.protocol = Protocol::Grpc(methods)))
     }
 
     pub(crate) fn with(mut self, change: impl FnOnce(&mut Settings)) -> Self {
@@ -192,7 +179,7 @@ impl<S> tower_layer::Layer<S> for IdempotencyLayer {
     type Service = Idempotency<S>;
 
     fn layer(&self, inner: S) -> Idempotency<S> {
-        Idempotency { inner, layer: self.clone() }
+        Idempotency { inner, settings: self.0.clone() }
     }
 }
 

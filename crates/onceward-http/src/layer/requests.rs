@@ -1,13 +1,13 @@
-//! Where a request's key is, and what makes two requests the same.
+//! The options for where a request's key is, and for what makes two requests the same.
 
 use std::sync::Arc;
 
 use http::{HeaderName, request};
 use onceward::Fingerprint;
 
-use super::IdempotencyLayer;
-use crate::body::BoxError;
-use crate::fields::{Fields, Pointers};
+use crate::layer::IdempotencyLayer;
+use crate::request::fields::{Fields, Pointers};
+use crate::response::body::BoxError;
 
 impl IdempotencyLayer {
     /// The header that carries the key, in place of `Idempotency-Key`.

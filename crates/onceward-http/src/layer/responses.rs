@@ -1,13 +1,14 @@
-//! What is stored of a response, and how the layer words its own.
+//! The options for what is stored of a response, and for how refusals are rendered.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Response, response};
 
-use super::IdempotencyLayer;
-use crate::body::BoxError;
-use crate::{Disposition, Problem};
+use crate::layer::IdempotencyLayer;
+use crate::response::body::BoxError;
+use crate::response::disposition::Disposition;
+use crate::response::problem::Problem;
 
 impl IdempotencyLayer {
     /// Decides what responses mean for their keys, in place of the table of [`Disposition::of`]. A

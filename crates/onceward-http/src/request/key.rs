@@ -2,29 +2,23 @@
 
 use http::{HeaderMap, HeaderName};
 
-use crate::{Problem, ProblemKind};
-
-/// `None` if the header is absent.
+/// Returns `None` if the header is absent. The error is a sentence for the client.
 pub(crate) fn from_headers(
     headers: &HeaderMap,
     name: &HeaderName,
     length_max: usize,
-) -> Result<Option<String>, Problem> {
+) -> Result<Option<String>, String> {
     let mut values = headers.get_all(name).iter();
     let Some(value) = values.next() else { return Ok(None) };
     let key =
         if values.next().is_some() { Err("is repeated".into()) } else { parse(value.as_bytes()) };
     let checked = key.and_then(|key| check_length(key, length_max));
-    checked.map(Some).map_err(|fault| invalid(format!("The {name} header {fault}.")))
+    checked.map(Some).map_err(|fault| format!("The {name} header {fault}."))
 }
 
-/// For a key that a hook has found.
-pub(crate) fn from_hook(key: String, length_max: usize) -> Result<String, Problem> {
-    check_length(key, length_max).map_err(|fault| invalid(format!("The request's key {fault}.")))
-}
-
-fn invalid(detail: String) -> Problem {
-    Problem::new(ProblemKind::InvalidKey, detail)
+/// Checks a key that a hook has found. The error is a sentence for the client.
+pub(crate) fn from_hook(key: String, length_max: usize) -> Result<String, String> {
+    check_length(key, length_max).map_err(|fault| format!("The request's key {fault}."))
 }
 
 fn check_length(key: String, length_max: usize) -> Result<String, String> {
@@ -45,7 +39,7 @@ pub(crate) fn parse(value: &[u8]) -> Result<String, String> {
         let key = item.ok().and_then(|item| Some(item.bare_item.as_string()?.as_str().to_owned()));
         return key.ok_or_else(|| "is not a valid quoted string".into());
     }
-    // A comma is how a proxy joins repeated headers.
+    // A comma is refused because a proxy joins repeated headers with one.
     match trimmed.iter().find(|byte| !byte.is_ascii_graphic() || matches!(byte, b'"' | b',')) {
         Some(byte) => {
             Err(format!("holds '{}', which an unquoted key may not", byte.escape_ascii()))

@@ -5,10 +5,10 @@ use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Response, StatusCode};
 use onceward_core::response::{Fields, Raw, StoredResponse as Stored};
 
-use crate::body::{Body, Tail};
+use crate::response::body::{Body, Tail};
 
 const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
-/// They describe one connection or one moment.
+/// These headers describe one connection or one moment, so they would be wrong in a replay.
 const NEVER_STORED: [&str; 9] = [
     "connection",
     "date",
@@ -44,7 +44,7 @@ impl StoredHeaders {
 
 /// Why a stored result gives no response.
 pub(crate) enum NoReplay {
-    /// With the status that it had.
+    /// The response could not be kept. Only this status was.
     NotStored(u16),
     Unreadable,
 }
@@ -81,7 +81,8 @@ pub(crate) fn whole(
     .encode()
 }
 
-/// Stands in for a response, so that a retry does not run the handler again.
+/// Encodes the status of a response that cannot be kept, so that a retry does not run the handler
+/// again.
 pub(crate) fn status_only(status: StatusCode) -> Vec<u8> {
     Stored::StatusOnly { status: status.as_u16() }.encode()
 }

@@ -1,40 +1,13 @@
-//! One spelling for each path, form and media type. These forms go into fingerprints, so they are frozen.
+//! One spelling for each form and media type. Stored fingerprints depend on it, so it must not change.
 
-use http::Uri;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use percent_encoding::percent_decode;
 
-use crate::fields::Fields;
+use crate::request::fields::Fields;
 
-/// The request's URI before any router stripped a prefix, which may name what is charged.
-#[cfg_attr(not(any(feature = "axum", feature = "axum-07")), allow(unused_variables))]
-pub(crate) fn original_uri(parts: &Parts) -> Option<&Uri> {
-    #[cfg(feature = "axum-07")]
-    if let (Some(original), None) =
-        (parts.extensions.get::<axum_07::extract::OriginalUri>(), format_1_uri(parts))
-    {
-        return Some(&original.0);
-    }
-    format_1_uri(parts)
-}
-
-/// The original URI as far as format 1 could see it.
-#[cfg_attr(not(feature = "axum"), allow(unused_variables))]
-pub(crate) fn format_1_uri(parts: &Parts) -> Option<&Uri> {
-    #[cfg(feature = "axum")]
-    return parts.extensions.get::<axum::extract::OriginalUri>().map(|original| &original.0);
-    #[cfg(not(feature = "axum"))]
-    None
-}
-
-/// Whether a version of axum that this build cannot read has stripped a prefix from the path.
-pub(crate) fn is_path_hidden(parts: &Parts) -> bool {
-    // Only `Debug` shows an extension whose type cannot be named.
-    original_uri(parts).is_none() && format!("{:?}", parts.extensions).contains("::NestedPath")
-}
-
-/// A form or query with the fields that count in order of their names, and in one percent-encoding.
+/// Keeps the fields of a form or query that count, sorts them by name, and percent-encodes them
+/// in one way.
 pub(crate) fn form(encoded: &[u8], counted: &Fields) -> String {
     let counts = |field: &&[u8]| {
         let first = || form_urlencoded::parse(field).next();

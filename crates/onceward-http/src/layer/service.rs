@@ -3,6 +3,7 @@
 use std::fmt;
 use std::future::Pending;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -10,16 +11,16 @@ use futures_util::{FutureExt, TryFutureExt};
 use http::{Request, Response};
 use tower_service::Service;
 
-use crate::IdempotencyLayer;
-use crate::admission::{self, Admission};
-use crate::body::{Body, BoxError};
-use crate::future::ResponseFuture;
+use crate::exchange::admission::{self, Admission};
+use crate::exchange::settings::Settings;
+use crate::layer::future::ResponseFuture;
+use crate::response::body::{Body, BoxError};
 
-/// The service that [`IdempotencyLayer`] makes.
+/// The service that [`IdempotencyLayer`](crate::IdempotencyLayer) makes.
 #[derive(Clone)]
 pub struct Idempotency<S> {
     pub(crate) inner: S,
-    pub(crate) layer: IdempotencyLayer,
+    pub(crate) settings: Arc<Settings>,
 }
 
 impl<S, In, Out> Service<Request<In>> for Idempotency<S>
@@ -39,13 +40,14 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (mut parts, body) = request.into_parts();
-        let Some(screened) = admission::screen(&self.layer, &parts) else {
+        let Some(screened) = admission::screen(&self.settings, &parts) else {
             let passed = self.inner.call(Request::from_parts(parts, body));
             return ResponseFuture::new::<_, Pending<_>>(passed.map(|response| {
                 ControlFlow::Break(response.map(|response| response.map(Body::new)))
             }));
         };
-        // The clone may not be ready, so it stays and the original goes.
+        // Only the original was polled until it was ready, so it serves this request, and the clone
+        // takes its place.
         let clone = self.inner.clone();
         let mut inner = std::mem::replace(&mut self.inner, clone);
         ResponseFuture::new(async move {

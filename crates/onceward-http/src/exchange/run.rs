@@ -1,4 +1,4 @@
-//! The second half of a request's way, for every adapter: run the handler, and settle its key.
+//! Runs the handler of an admitted request, and settles its key by the response.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,12 +12,14 @@ use onceward::{Claim, internal};
 use onceward_core::callback::{contain, panic_message};
 use onceward_core::rules::{self, Conclusion, Evidence, Redelivery, Report};
 
-use crate::background::Cost;
-use crate::body::{Body, BoxError, Tail};
-use crate::completion::{ClaimSlot, Completion};
-use crate::disposition::Observed;
-use crate::settings::{Protocol, Settings};
-use crate::{Problem, grpc_status, refusal, result, stored};
+use crate::exchange::background::Cost;
+use crate::exchange::completion::{ClaimSlot, Completion};
+use crate::exchange::settings::{Protocol, Settings};
+use crate::exchange::{refusal, result};
+use crate::response::body::{Body, BoxError, Tail};
+use crate::response::disposition::Observed;
+use crate::response::problem::Problem;
+use crate::response::{grpc_status, stored};
 
 pub(crate) enum Protection {
     Claimed(Arc<ClaimSlot>),
@@ -64,7 +66,8 @@ impl Run {
         }
     }
 
-    /// What it would cost to go on after the client has left, if the handler must.
+    /// The memory that the handler would hold after its client has left. Returns `None` if the
+    /// request has no claim, because its handler is then cancelled.
     pub fn cost_of_finishing(&self) -> Option<Cost> {
         matches!(self.protection, Protection::Claimed(_)).then(|| Cost {
             background: self.settings.background.clone(),
@@ -120,7 +123,8 @@ impl Run {
     }
 }
 
-/// Ends the claim as the response asks, and returns the same body. The error is the redaction's.
+/// Ends the claim as the response asks, and returns the same body. It fails only if the redaction
+/// does.
 async fn settle(
     settings: &Settings,
     claim: Claim,
@@ -134,7 +138,7 @@ async fn settle(
             || tracing::error!(target: "onceward", %error, ?attempt, "a response was sent, but its key was not settled"),
         );
     };
-    // gRPC's status follows the body.
+    // A gRPC status is in the trailers, so the body must be read before the key can be settled.
     let is_grpc = matches!(settings.protocol, Protocol::Grpc(_));
     if is_grpc {
         body = body.buffer(result::body_bytes_max(settings)).await;
@@ -172,7 +176,8 @@ async fn settle(
             );
             (stored::status_only(parts.status), Ok(body))
         }
-        // The work is done, and each later attempt would do it again and fail here again.
+        // A key left in doubt would be resumed, and each attempt would repeat the work and fail to
+        // redact it again. So the key is finished with only the status.
         Err(error) if settings.resume || attempt.request().is_some() => {
             (stored::status_only(parts.status), Err(error))
         }

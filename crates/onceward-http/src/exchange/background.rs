@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What a response is expected to take before any has been seen.
 const FIRST_ESTIMATE_BYTES: usize = 1 << 20;
-/// Stands for a handler's own state, however small its response is.
+/// A handler's own state is assumed to take this much, however small its response is.
 const LEAST_ESTIMATE_BYTES: usize = 16 << 10;
 
 pub(crate) struct Background {
     handlers: AtomicUsize,
     request_bytes: AtomicUsize,
-    /// It follows a large response at once, and forgets it slowly.
+    /// The estimate rises at once to the size of a large response, and then falls slowly.
     response_estimate_bytes: AtomicUsize,
 }
 
@@ -42,7 +42,7 @@ impl Background {
     }
 }
 
-/// What one request would add to the background.
+/// The memory that one request would hold if its handler went on without its client.
 pub struct Cost {
     pub(crate) background: Arc<Background>,
     pub(crate) request_bytes: usize,
@@ -57,7 +57,7 @@ impl Cost {
     }
 }
 
-/// Counts a request as in the background.
+/// Counts a request against the limit for as long as it lives.
 pub struct Charge(Cost);
 
 impl Drop for Charge {

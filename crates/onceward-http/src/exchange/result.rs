@@ -5,9 +5,10 @@ use http::{Response, response};
 use onceward::internal;
 use onceward_core::rules::Conclusion;
 
-use crate::body::{Body, BoxError, Tail};
-use crate::settings::Settings;
-use crate::{Disposition, stored};
+use crate::exchange::settings::Settings;
+use crate::response::body::{Body, BoxError, Tail};
+use crate::response::disposition::Disposition;
+use crate::response::stored;
 
 /// What the handler or the classifier asks for, unless they leave it to the layer.
 pub(crate) fn chosen_conclusion(
@@ -18,7 +19,8 @@ pub(crate) fn chosen_conclusion(
     if let Some(of_handler) = parts.extensions.get::<Disposition>() {
         return of_handler.conclusion();
     }
-    // A classifier sees only the response, so it cannot speak for a step.
+    // A classifier sees only the response. It may not store a failure while a step's outcome is
+    // unknown.
     let classified = settings.classify.as_ref()?(parts).conclusion();
     classified.filter(|&it| it != Conclusion::Failed || !has_open_step)
 }
@@ -27,8 +29,8 @@ pub(crate) fn body_bytes_max(settings: &Settings) -> usize {
     settings.response_bytes_max.min(internal::max_result_bytes(&settings.store))
 }
 
-/// `None` unless the body is all in memory and the result fits the store. The error is the
-/// redaction's.
+/// Returns `None` unless the body is all in memory and the result fits the store. It fails only if
+/// the redaction does.
 pub(crate) fn encode(
     settings: &Settings,
     parts: &response::Parts,

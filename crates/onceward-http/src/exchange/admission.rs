@@ -1,4 +1,4 @@
-//! The first half of a request's way, for every adapter: find its key, and claim it.
+//! Decides whether a request's handler runs, by claiming its key.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -11,18 +11,21 @@ use onceward::internal::{self, Answer};
 use onceward::{Attempt, ClaimOp, Error, ErrorKind, Fingerprint, Outcome, Tenant};
 use onceward_core::callback::{contain, panic_message};
 
-use crate::body::{Body, Tail};
-use crate::fields::Fields;
-use crate::fingerprint::{self, Format1};
-use crate::run::{Protection, Run};
-use crate::settings::{GrpcMethods, Protocol, Settings};
-use crate::stored::NoReplay;
-use crate::{Completion, IdempotencyLayer, Problem, ProblemKind, canonical, key, refusal, stored};
+use crate::exchange::identify::{key_from_headers, key_from_hook, tenant_of};
+use crate::exchange::refusal;
+use crate::exchange::run::{Protection, Run};
+use crate::exchange::settings::{GrpcMethods, Protocol, Settings};
+use crate::request::fields::Fields;
+use crate::request::fingerprint::{self, Format1};
+use crate::request::uri;
+use crate::response::body::{Body, Tail};
+use crate::response::problem::{Problem, ProblemKind};
+use crate::response::stored::{self, NoReplay};
 
 /// A request that concerns the layer, with what its head says about its key.
 pub struct Screened {
     settings: Arc<Settings>,
-    /// `None` if a hook is to find it once the body is read.
+    /// This is `None` if a hook is to find the key once the body is read.
     key: Option<Result<String, Problem>>,
 }
 
@@ -40,8 +43,7 @@ enum Admitted {
 }
 
 /// Returns `None` if the request passes through untouched.
-pub fn screen(layer: &IdempotencyLayer, parts: &Parts) -> Option<Screened> {
-    let settings = &layer.0;
+pub(crate) fn screen(settings: &Arc<Settings>, parts: &Parts) -> Option<Screened> {
     if let Protocol::Grpc(methods) = &settings.protocol
         && !methods.protected.iter().any(|method| method == parts.uri.path())
     {
@@ -52,7 +54,7 @@ pub fn screen(layer: &IdempotencyLayer, parts: &Parts) -> Option<Screened> {
     if !covered.any(|method| method == parts.method) {
         return None;
     }
-    let from_header = || key_to_claim(settings, parts, key_in_headers(settings, parts)?);
+    let from_header = || key_from_headers(settings, parts);
     let key = match settings.key_from {
         Some(_) => None,
         None => Some(
@@ -64,7 +66,8 @@ pub fn screen(layer: &IdempotencyLayer, parts: &Parts) -> Option<Screened> {
     Some(Screened { settings: settings.clone(), key })
 }
 
-/// A client that sends a key counts on it, and a typo in the list must not leave it unprotected.
+/// Refuses a gRPC call that has a key although its method is not listed. The client relies on that
+/// key, so a typo in the list must not leave the call unprotected.
 fn refuse_unlisted_call(
     settings: &Settings,
     methods: &GrpcMethods,
@@ -79,20 +82,6 @@ fn refuse_unlisted_call(
              it pass with `GrpcLayer::pass`"
         ))
     })
-}
-
-fn key_in_headers(settings: &Settings, parts: &Parts) -> Result<Option<String>, Problem> {
-    let under = |name| key::from_headers(&parts.headers, name, settings.key_length_max);
-    let key = under(&settings.header)?;
-    let Some(alias) = &settings.header_alias else { return Ok(key) };
-    match (key, under(alias)?) {
-        // A signature covers only one of them.
-        (Some(key), Some(other)) if key != other => {
-            let detail = format!("The {} and {alias} headers differ.", settings.header);
-            Err(Problem::new(ProblemKind::InvalidKey, detail))
-        }
-        (key, other) => Ok(key.or(other)),
-    }
 }
 
 fn hook_panicked<T>(panic: Box<dyn std::any::Any + Send>) -> Result<T, Problem> {
@@ -114,57 +103,6 @@ impl Screened {
     }
 }
 
-/// The key as it is stored, or `None` if the request needs no claim of this layer.
-fn key_to_claim(
-    settings: &Settings,
-    parts: &Parts,
-    found: Option<String>,
-) -> Result<Option<String>, Problem> {
-    let key = match (found, &settings.key_prefix) {
-        (None, _)
-            if !settings.methods.contains(&parts.method) || (settings.key_optional)(parts) =>
-        {
-            return Ok(None);
-        }
-        (None, _) => {
-            let detail = match settings.key_from {
-                None => format!("This request needs the {} header.", settings.header),
-                Some(_) => "This request carries no idempotency key or event id.".into(),
-            };
-            return Err(Problem::new(ProblemKind::MissingKey, detail));
-        }
-        (Some(key), Some(prefix)) => format!("{prefix}:{key}"),
-        (Some(key), None) => key,
-    };
-    Ok((!is_claimed_outside(settings, parts, &key)?).then_some(key))
-}
-
-/// Whether an outer layer holds this very key, and acts as this one would.
-fn is_claimed_outside(settings: &Settings, parts: &Parts, key: &str) -> Result<bool, Problem> {
-    let Some(Completion { settings: outer, .. }) = parts.extensions.get() else { return Ok(false) };
-    let Some(id) = parts.extensions.get::<Attempt>() else {
-        return Ok(false);
-    };
-    if id.key() != key.as_bytes() || id.tenant() != tenant_of(settings, parts)?.name() {
-        return Ok(false);
-    }
-    settings.agrees_with(outer).then_some(true).ok_or_else(|| {
-        Problem::misconfigured(
-            "two IdempotencyLayers with different stores, settings or hooks cover this route and \
-             take the same key; keep the outer one off the route",
-        )
-    })
-}
-
-fn tenant_of(settings: &Settings, parts: &Parts) -> Result<Tenant, Problem> {
-    let no_tenant =
-        || Problem::new(ProblemKind::NoTenant, "The request does not identify an account.");
-    settings.store.tenant((settings.tenant)(parts).ok_or_else(no_tenant)?).map_err(|error| {
-        contain(|| tracing::warn!(target: "onceward", %error, "a request's tenant is not valid"));
-        no_tenant()
-    })
-}
-
 fn check_set_up(settings: &Settings, parts: &Parts) -> Result<(), Problem> {
     if settings.fingerprint.is_some() {
         Ok(())
@@ -172,7 +110,7 @@ fn check_set_up(settings: &Settings, parts: &Parts) -> Result<(), Problem> {
         Err(Problem::misconfigured(
             "each field of a fingerprint must start with \"/\", as in \"/meta/sent_at\"",
         ))
-    } else if canonical::is_path_hidden(parts) {
+    } else if uri::is_path_hidden(parts) {
         Err(Problem::misconfigured(
             "a nested axum router hides the start of the path; turn on the feature of \
              onceward-http for that version of axum, or put the layer outside the nesting",
@@ -196,21 +134,7 @@ async fn read(body: Body, limit: usize) -> Result<Bytes, Problem> {
     }
 }
 
-fn key_from_hook(
-    settings: &Settings,
-    parts: &Parts,
-    body: &[u8],
-) -> Result<Option<String>, Problem> {
-    let found = settings.key_from.as_ref().map_or(Ok(None), |hook| hook(parts, body));
-    let found = found.map_err(|error| Problem::hook_failed(&format!("key_from: {error}")))?;
-    key_to_claim(
-        settings,
-        parts,
-        found.map(|key| key::from_hook(key, settings.key_length_max)).transpose()?,
-    )
-}
-
-/// The fingerprint without its headers, which format 1 could not count.
+/// The fingerprint before headers are added to it. Those of format 1 never include headers.
 fn base_fingerprint(settings: &Settings, parts: &Parts, body: &[u8]) -> Fingerprint {
     match &settings.fingerprint {
         Some(hook) => hook(parts, body),
@@ -264,8 +188,7 @@ async fn admit(
     };
     let claim = claim(settings, tenant, key, parts, &body)?;
     let label = || {
-        [parts.method.as_str(), " ", canonical::original_uri(parts).unwrap_or(&parts.uri).path()]
-            .concat()
+        [parts.method.as_str(), " ", uri::original_uri(parts).unwrap_or(&parts.uri).path()].concat()
     };
     let outcome = match internal::claim(claim, settings.takeover(), label, format_1).await {
         Ok(Answer::Outcome(outcome)) => outcome,
@@ -277,7 +200,8 @@ async fn admit(
         }
     };
     match outcome {
-        // Only the claim tells a new key from a replay, which must go on.
+        // Replays are served even under overload, and only a claim shows that a key is new. So the
+        // limit is checked after the claim.
         Outcome::Claimed(claim) | Outcome::Recovered(claim)
             if settings.background.bytes() > settings.background_bytes_max =>
         {
@@ -301,7 +225,7 @@ async fn admit(
     }
 }
 
-/// For a request whose claim has failed.
+/// Decides whether a request whose claim failed with `error` may run unprotected.
 fn without_the_store(
     settings: &Settings,
     parts: &Parts,
@@ -326,7 +250,7 @@ fn replay(settings: &Settings, result: &[u8]) -> Result<Response<Body>, Problem>
         Problem::new(ProblemKind::ResponseUnreadable, detail)
     };
     stored::replay(result).or_else(|cause| match cause {
-        // A sender reads only the status, and would take a 500 as a reason to go on delivering.
+        // A webhook's sender reads only the status, and would deliver again after a 500.
         NoReplay::NotStored(status) if settings.protocol == Protocol::Webhook => {
             stored::bare(status).ok_or_else(unreadable)
         }

@@ -7,8 +7,11 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderValue, Response, StatusCode};
 use onceward_core::callback::panic_message;
 
-use crate::settings::{Protocol, Settings};
-use crate::{Body, Disposition, Problem, ProblemKind, grpc_status};
+use crate::exchange::settings::{Protocol, Settings};
+use crate::response::body::Body;
+use crate::response::disposition::Disposition;
+use crate::response::grpc_status;
+use crate::response::problem::{Problem, ProblemKind};
 
 pub(crate) fn refuse(settings: &Settings, problem: &Problem) -> Response<Body> {
     let may_have_run = matches!(
@@ -25,7 +28,8 @@ pub(crate) fn refuse(settings: &Settings, problem: &Problem) -> Response<Body> {
             match catch_unwind(AssertUnwindSafe(|| render(problem, &mut response))) {
                 Ok(()) => response,
                 Err(panic) => {
-                    // It says that nothing was done, which must not hide that something may have been.
+                    // `failed` tells the client that nothing was done, so it must not replace a
+                    // problem which says that the handler may have run.
                     let failed = Problem::hook_failed(panic_message(&*panic));
                     problem_details(settings, if may_have_run { problem } else { &failed })
                 }
@@ -62,7 +66,7 @@ fn head(settings: &Settings, problem: &Problem, content_type: &'static str) -> R
 
 fn problem_details(settings: &Settings, problem: &Problem) -> Response<Bytes> {
     let ((_, code, title), status) = (problem.kind().describe(), status(settings, problem));
-    // In the words of Stripe's API, whose clients act on them.
+    // These are the error types of Stripe's API, whose client libraries act on them.
     let error_type = match problem.kind() {
         ProblemKind::InProgress | ProblemKind::KeyReused => "idempotency_error",
         ProblemKind::QuotaExceeded => "rate_limit_error",

@@ -10,8 +10,9 @@ use http::request::Parts;
 use onceward::{Fingerprint, FingerprintBuilder};
 use onceward_core::json::{self, NullMembers};
 
-use crate::canonical::{self, ContentType};
-use crate::fields::Fields;
+use crate::request::canonical::{self, ContentType};
+use crate::request::fields::Fields;
+use crate::request::uri::{format_1_uri, original_uri};
 
 const FORM: &str = "application/x-www-form-urlencoded";
 const MULTIPART: &str = "multipart/form-data";
@@ -69,8 +70,7 @@ pub(crate) fn with_headers(
 pub(crate) fn with_fields(parts: &Parts, body: &[u8], fields: &Fields) -> Fingerprint {
     let (is_format_1, content_type) =
         (parts.extensions.get::<Format1>().is_some(), ContentType::of(parts));
-    let uri =
-        if is_format_1 { canonical::format_1_uri(parts) } else { canonical::original_uri(parts) };
+    let uri = if is_format_1 { format_1_uri(parts) } else { original_uri(parts) };
     let uri = uri.unwrap_or(&parts.uri);
     let (query, body) = match fields {
         Fields::PathOnly => ("", &[][..]),
@@ -83,7 +83,8 @@ pub(crate) fn with_fields(parts: &Parts, body: &[u8], fields: &Fields) -> Finger
         } else {
             canonical::form(query.as_bytes(), &Fields::All)
         });
-    // Each way to read a body implies one media type, which so keeps its fingerprint of format 1.
+    // Each way to read a body has a usual media type. That type is left out of the hash, so that a
+    // request which has it keeps the fingerprint that format 1 gave it.
     let read_as = |way: &str, implied_type: &str| {
         let counted = (!is_format_1 && !body.is_empty()).then(|| content_type.canonical());
         match counted.filter(|counted| counted != implied_type) {

@@ -10,9 +10,10 @@ use onceward::{Claim, Error, ErrorKind, Result, SqlTransaction, Transaction};
 use onceward_core::rules::Conclusion;
 use parking_lot::Mutex;
 
-use crate::body::{Body, BoxError, Tail};
-use crate::settings::Settings;
-use crate::{Disposition, result};
+use crate::exchange::result;
+use crate::exchange::settings::Settings;
+use crate::response::body::{Body, BoxError, Tail};
+use crate::response::disposition::Disposition;
 
 /// Holds a request's claim until the handler takes it, or has returned.
 pub(crate) type ClaimSlot = Mutex<Option<Claim>>;
@@ -55,7 +56,7 @@ pub(crate) type ClaimSlot = Mutex<Option<Claim>>;
 /// ```
 #[derive(Clone)]
 pub struct Completion {
-    /// Those of the layer that holds the claim.
+    /// The settings of the layer that holds the claim.
     pub(crate) settings: Arc<Settings>,
     /// Weak, so that a value that the handler keeps cannot keep the claim open.
     pub(crate) claim: Weak<ClaimSlot>,
@@ -137,7 +138,7 @@ impl Completion {
 fn encode(settings: &Settings, response: Response<Body>) -> Result<Encoded> {
     let (parts, body) = response.into_parts();
     let limit = result::body_bytes_max(settings);
-    // To wait for a stream would hold the transaction open for as long.
+    // A streamed body is refused, because the transaction would stay open until the stream ends.
     let body =
         body.buffer(limit).now_or_never().filter(|body| !matches!(body.tail, Tail::Broken(_)));
     let body = body.ok_or_else(|| {

@@ -1,4 +1,4 @@
-//! What a layer was told. Every adapter acts on these.
+//! The values of a layer's options, and their defaults.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,11 +8,12 @@ use http::{HeaderName, HeaderValue, Method, Response, request, response};
 use onceward::{Fingerprint, Store};
 use onceward_core::rules::Takeover;
 
-use crate::background::Background;
-use crate::body::BoxError;
-use crate::fields::Fields;
-use crate::stored::StoredHeaders;
-use crate::{Disposition, Problem};
+use crate::exchange::background::Background;
+use crate::request::fields::Fields;
+use crate::response::body::BoxError;
+use crate::response::disposition::Disposition;
+use crate::response::problem::Problem;
+use crate::response::stored::StoredHeaders;
 
 type OnRequest<T> = Arc<dyn Fn(&request::Parts) -> T + Send + Sync>;
 type OnBody<T> = Arc<dyn Fn(&request::Parts, &[u8]) -> T + Send + Sync>;
@@ -33,7 +34,7 @@ pub(crate) enum Protocol {
 pub(crate) struct GrpcMethods {
     /// The unary methods that take a key.
     pub(crate) protected: Vec<String>,
-    /// The methods and the whole services that ignore one.
+    /// The methods and the whole services whose calls pass unprotected although they have a key.
     pub(crate) passing: Vec<String>,
 }
 
@@ -50,17 +51,17 @@ pub(crate) struct Settings {
     pub(crate) protocol: Protocol,
     pub(crate) tenant: OnRequest<Option<String>>,
     pub(crate) methods: Vec<Method>,
-    /// These honour a key, and need none.
+    /// Requests with these methods are protected if they have a key, and pass through if not.
     pub(crate) methods_with_optional_key: Vec<Method>,
     pub(crate) header: HeaderName,
     /// Another name for `header`.
     pub(crate) header_alias: Option<HeaderName>,
-    /// It replaces `header`.
+    /// If this hook is set, it finds the key and `header` is not read.
     pub(crate) key_from: Option<OnBody<Result<Option<String>, BoxError>>>,
     pub(crate) key_prefix: Option<String>,
     pub(crate) key_length_max: usize,
     pub(crate) key_optional: OnRequest<bool>,
-    /// It replaces the default fingerprint of `fields`.
+    /// If this hook is set, it makes the fingerprint and `fields` is not used.
     pub(crate) fingerprint: Option<OnBody<Fingerprint>>,
     pub(crate) fields: Fields,
     pub(crate) fingerprint_headers: Vec<HeaderName>,

@@ -1,10 +1,12 @@
+//! What a handler's response means for its key.
+
 use bytes::Bytes;
 use http::header::CONTENT_ENCODING;
 use http::{StatusCode, request};
 use onceward_core::rules::{Conclusion, Report};
 use serde::de::IgnoredAny;
 
-use crate::canonical::ContentType;
+use crate::request::canonical::ContentType;
 
 /// What a handler's response means for its key.
 ///
@@ -59,7 +61,7 @@ impl Disposition {
         }
     }
 
-    /// `None` leaves it to the rule.
+    /// Returns `None` if `rules::conclude` is to decide.
     pub(crate) fn conclusion(self) -> Option<Conclusion> {
         match self {
             Self::Complete => Some(Conclusion::Completed),
@@ -86,7 +88,8 @@ fn report_of(status: StatusCode) -> Report {
 pub(crate) struct Observed {
     /// The request's body, if it claims to be uncompressed JSON.
     json: Option<Bytes>,
-    /// A service that never waited has called no other, and cannot have been cut off.
+    /// Whether the handler's future was ever pending. If not, it cannot have called another service
+    /// or have been cut off by a time-out.
     pub(crate) has_waited: bool,
 }
 
@@ -99,7 +102,8 @@ impl Observed {
 
     pub(crate) fn report(&self, status: StatusCode) -> Report {
         match status.as_u16() {
-            // A parser that reads as it goes may find a wrong type before it finds the bad syntax.
+            // 422 counts too, because a streaming parser may report a wrong type before it reaches
+            // the bad syntax.
             400 | 422 if self.is_malformed_json() => Report::Rejected,
             _ => report_of(status),
         }
@@ -114,7 +118,8 @@ impl Observed {
         }
     }
 
-    /// A handler may ignore an empty body or skip a byte order mark, and go on to do its work.
+    /// An empty body and a byte order mark do not count as malformed, because a handler may accept
+    /// them and do its work.
     fn is_malformed_json(&self) -> bool {
         let Some(json) = &self.json else { return false };
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json).trim_ascii();

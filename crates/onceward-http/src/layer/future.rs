@@ -8,8 +8,8 @@ use std::task::{Context, Poll, ready};
 use http::Response;
 use pin_project_lite::pin_project;
 
-use crate::Body;
-use crate::background::Cost;
+use crate::exchange::background::Cost;
+use crate::response::body::Body;
 
 type Answer<E> = Result<Response<Body>, E>;
 
@@ -18,7 +18,9 @@ type Answer<E> = Result<Response<Body>, E>;
 /// It runs in the caller's task, with its span and task-locals. Dropped after the key was claimed,
 /// it moves to a task of its own: otherwise a retry could overlap a charge that is still in flight.
 #[must_use = "futures do nothing unless they are polled"]
-pub struct ResponseFuture<E: Send + 'static>(Option<Pin<Box<dyn Exchange<Output = Answer<E>>>>>);
+pub struct ResponseFuture<E: Send + 'static>(
+    Option<Pin<Box<dyn RequestFuture<Output = Answer<E>>>>>,
+);
 
 impl<E: Send + 'static> ResponseFuture<E> {
     /// `admit` breaks with an answer, or goes on with the work that must finish.
@@ -35,21 +37,21 @@ impl<E: Send + 'static> Future for ResponseFuture<E> {
     type Output = Answer<E>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Answer<E>> {
-        // Taken out, so that work that panics is dropped and not carried on.
-        let mut exchange = self.0.take().expect("not polled after its end");
-        let polled = exchange.as_mut().poll(context);
-        self.0 = polled.is_pending().then_some(exchange);
+        // The future is taken out for the poll, so that `drop` does not spawn one that has panicked.
+        let mut future = self.0.take().expect("not polled after its end");
+        let polled = future.as_mut().poll(context);
+        self.0 = polled.is_pending().then_some(future);
         polled
     }
 }
 
 impl<E: Send + 'static> Drop for ResponseFuture<E> {
     fn drop(&mut self) {
-        if let Some(exchange) = self.0.take()
-            && let Some(charge) = exchange.cost_of_finishing().map(Cost::charge)
+        if let Some(future) = self.0.take()
+            && let Some(charge) = future.cost_of_finishing().map(Cost::charge)
             && let Ok(runtime) = tokio::runtime::Handle::try_current()
         {
-            runtime.spawn(async { drop((exchange.await, charge)) });
+            runtime.spawn(async { drop((future.await, charge)) });
         }
     }
 }
@@ -60,8 +62,8 @@ impl<E: Send + 'static> fmt::Debug for ResponseFuture<E> {
     }
 }
 
-trait Exchange: Future + Send {
-    /// `None` while it may still be cancelled.
+trait RequestFuture: Future + Send {
+    /// Returns `None` while the request may still be cancelled.
     fn cost_of_finishing(&self) -> Option<&Cost>;
 }
 
@@ -92,7 +94,7 @@ impl<A: Future<Output = ControlFlow<R::Output, (R, Option<Cost>)>>, R: Future> F
     }
 }
 
-impl<A: Send, R: Send> Exchange for Stage<A, R>
+impl<A: Send, R: Send> RequestFuture for Stage<A, R>
 where
     Self: Future,
 {

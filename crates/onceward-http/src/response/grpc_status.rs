@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response};
 use onceward_core::rules::Report;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
-use crate::{Problem, ProblemKind};
+use crate::response::problem::{Problem, ProblemKind};
 
 pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const MESSAGE_ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
@@ -28,7 +28,8 @@ enum Code {
     Unauthenticated = 16,
 }
 
-/// What the matching HTTP status would say. A call without a status was cut off.
+/// Reads a gRPC status as the matching HTTP status is read. A call without a status was cut off, so
+/// it counts as timed out.
 pub(crate) fn report(headers: &HeaderMap) -> Report {
     use Code::*;
     let Some(status) = headers.get(STATUS).and_then(|it| it.to_str().ok()?.parse::<u8>().ok())
@@ -46,7 +47,7 @@ pub(crate) fn report(headers: &HeaderMap) -> Report {
     found.map_or(Report::Refused, |(_, report)| report)
 }
 
-/// A response that has only a status.
+/// Renders a problem as a gRPC response that has a status and no message.
 pub(crate) fn refusal(problem: &Problem) -> Response<Bytes> {
     use ProblemKind::*;
     let code = match problem.kind() {

@@ -14,7 +14,8 @@ pub(crate) enum Fields {
     TopLevel(Arc<dyn Fn(&str) -> bool + Send + Sync>),
     Only(Pointers),
     Without(Pointers),
-    /// A pointer did not parse. Guessing could take different requests for one.
+    /// A pointer did not parse. Requests are refused, because a guess at what it meant could give
+    /// different requests the same fingerprint.
     Invalid,
 }
 

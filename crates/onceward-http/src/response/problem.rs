@@ -1,4 +1,4 @@
-//! The layer's own answers, apart from how they are worded on the wire.
+//! The reasons for which the layer answers a request itself, whatever the protocol.
 
 use std::borrow::Cow;
 use std::time::Duration;
@@ -110,7 +110,7 @@ impl Problem {
         self.retry_after
     }
 
-    /// For a request that a retry cannot help.
+    /// Makes a problem that a retry cannot help.
     pub(crate) fn new(kind: ProblemKind, detail: impl Into<Cow<'static, str>>) -> Self {
         Self { kind, detail: detail.into(), retry_after: None }
     }
@@ -131,14 +131,14 @@ impl Problem {
         Self { retry_after, ..Self::new(ProblemKind::InProgress, detail) }
     }
 
-    /// A retry helps if the layer `resumes` such requests.
+    /// Reports a key in doubt. A retry helps only if the layer `resumes` such requests.
     pub(crate) fn outcome_unknown(resumes: bool) -> Self {
         let detail = "A request with this key was cut short, and may have taken effect. Find out \
                       before you send it with a new key.";
         Self::new(ProblemKind::OutcomeUnknown, detail).retryable_if(resumes)
     }
 
-    /// For a set-up that could run a handler twice or replay the wrong response. `remedy` is logged.
+    /// Reports a set-up that could run a handler twice or replay the wrong response, and logs `remedy`.
     pub(crate) fn misconfigured(remedy: &str) -> Self {
         contain(|| tracing::error!(target: "onceward", "a request was refused: {remedy}"));
         let detail = "The service cannot make this request safe to retry, and its log says why. \
@@ -146,7 +146,7 @@ impl Problem {
         Self::new(ProblemKind::Misconfigured, detail)
     }
 
-    /// `cause` is logged.
+    /// Reports a hook that failed or panicked, and logs `cause`.
     pub(crate) fn hook_failed(cause: &str) -> Self {
         contain(
             || tracing::error!(target: "onceward", ?cause, "a hook of the idempotency layer failed"),

@@ -1,3 +1,5 @@
+//! A body that is read into memory up to a limit, and streams the rest.
+
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -40,7 +42,8 @@ impl Body {
         Self { data: Bytes::new(), tail: Tail::Unread(body.map_err(Into::into).boxed_unsync()) }
     }
 
-    /// Reads it into memory, up to the chunk that passes `limit`. It stays the same body.
+    /// Reads the body into memory, up to the chunk that passes `limit`. The returned body yields
+    /// the same bytes, trailers and error as this one would have.
     pub(crate) async fn buffer(self, limit: usize) -> Self {
         let Tail::Unread(mut unread) = self.tail else { return self };
         if http_body::Body::size_hint(&unread).lower() > limit as u64 {
@@ -114,7 +117,8 @@ impl http_body::Body for Body {
         match &self.tail {
             Tail::Nothing => SizeHint::with_exact(buffered),
             Tail::Unread(unread) if buffered == 0 => unread.size_hint(),
-            // No length, so that HTTP/1.1 sends chunks: only they carry trailers or show a break.
+            // Without a length HTTP/1.1 uses chunked encoding, which is the only one that can carry
+            // trailers or show the client that the body broke off.
             _ => SizeHint::new(),
         }
     }

@@ -1,16 +1,19 @@
 //! The adapter for gRPC servers. It needs no gRPC library, and so fits any that is built on tower.
 
-use std::fmt;
-use std::task::{Context, Poll};
+pub(crate) mod service;
 
-use bytes::Bytes;
-use http::Request;
 use tower_layer::Layer;
-use tower_service::Service;
 
-use crate::body::BoxError;
-use crate::settings::Protocol;
-use crate::{Body, Idempotency, IdempotencyLayer};
+use crate::exchange::settings::{GrpcMethods, Protocol};
+use crate::grpc::service::Grpc;
+use crate::layer::IdempotencyLayer;
+
+/// gRPC's own services, which change nothing.
+const STANDARD_SERVICES: [&str; 3] = [
+    "/grpc.health.v1.Health",
+    "/grpc.reflection.v1.ServerReflection",
+    "/grpc.reflection.v1alpha.ServerReflection",
+];
 
 /// Makes a gRPC server's unary calls safe to retry. [`IdempotencyLayer::grpc`] makes one.
 ///
@@ -51,7 +54,19 @@ use crate::{Body, Idempotency, IdempotencyLayer};
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct GrpcLayer(pub(crate) IdempotencyLayer);
+pub struct GrpcLayer(IdempotencyLayer);
+
+impl IdempotencyLayer {
+    /// A layer with these options for a gRPC server, such as tonic's. Only the `unary_methods`, each
+    /// written as `/package.Service/Method`, take a key. See [`GrpcLayer`].
+    pub fn grpc(self, unary_methods: impl IntoIterator<Item = impl AsRef<str>>) -> GrpcLayer {
+        let methods = GrpcMethods {
+            protected: unary_methods.into_iter().map(path).collect(),
+            passing: STANDARD_SERVICES.map(String::from).into(),
+        };
+        GrpcLayer(self.with(|settings| settings.protocol = Protocol::Grpc(methods)))
+    }
+}
 
 impl GrpcLayer {
     /// Lets calls of these methods, or of these whole services, pass unprotected although they
@@ -66,8 +81,8 @@ impl GrpcLayer {
     }
 }
 
-/// A method's or a service's name as the path of a call starts.
-pub(crate) fn path(name: impl AsRef<str>) -> String {
+/// Spells a method's or a service's name as it appears in a call's path.
+fn path(name: impl AsRef<str>) -> String {
     format!("/{}", name.as_ref().trim_matches('/'))
 }
 
@@ -76,34 +91,5 @@ impl<S> Layer<S> for GrpcLayer {
 
     fn layer(&self, inner: S) -> Grpc<S> {
         Grpc(self.0.layer(inner))
-    }
-}
-
-/// The service that [`GrpcLayer`] makes.
-#[derive(Clone)]
-pub struct Grpc<S>(Idempotency<S>);
-
-/// tonic's own body cannot be made from bytes, but its services take any body.
-impl<S, In> Service<Request<In>> for Grpc<S>
-where
-    Idempotency<S>: Service<Request<Body>>,
-    In: http_body::Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-{
-    type Response = <Idempotency<S> as Service<Request<Body>>>::Response;
-    type Error = <Idempotency<S> as Service<Request<Body>>>::Error;
-    type Future = <Idempotency<S> as Service<Request<Body>>>::Future;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.0.poll_ready(context)
-    }
-
-    fn call(&mut self, request: Request<In>) -> Self::Future {
-        self.0.call(request.map(Body::new))
-    }
-}
-
-impl<S> fmt::Debug for Grpc<S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Grpc").finish_non_exhaustive()
     }
 }

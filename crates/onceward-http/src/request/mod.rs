@@ -1,0 +1,7 @@
+//! What identifies a request: its key and its fingerprint.
+
+pub(crate) mod canonical;
+pub(crate) mod fields;
+pub(crate) mod fingerprint;
+pub(crate) mod key;
+pub(crate) mod uri;
