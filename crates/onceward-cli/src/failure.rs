@@ -1,9 +1,8 @@
 //! Why a command failed, and the exit code that says so.
 
 use std::fmt::Display;
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
-use std::process::ExitCode;
 
 use onceward::ErrorKind;
 
@@ -65,12 +64,8 @@ impl Failure {
         &self.message
     }
 
-    pub(crate) fn report(self) -> ExitCode {
-        if self.exit != Exit::ReaderLeft {
-            let _ =
-                writeln!(io::stderr(), "onceward: {}", crate::terminal::harmless(&self.message));
-        }
-        ExitCode::from(self.exit as u8)
+    pub(crate) fn exit(&self) -> Exit {
+        self.exit
     }
 }
 

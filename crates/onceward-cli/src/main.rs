@@ -7,6 +7,7 @@ mod failure;
 mod filter;
 mod json_lines;
 mod line;
+mod location;
 mod target;
 mod terminal;
 
@@ -14,12 +15,15 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
+use crate::failure::Exit;
+
 fn main() -> ExitCode {
     onceward_engine::hush_redb_panics();
     let args = args::Args::parse();
     let terminal = terminal::Terminal { json: args.json, confirmed: args.yes };
-    match commands::run(args.command, &terminal) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => failure.report(),
+    let Err(failure) = commands::run(args.command, &terminal) else { return ExitCode::SUCCESS };
+    if failure.exit() != Exit::ReaderLeft {
+        terminal::note(&format!("onceward: {}", failure.message()));
     }
+    ExitCode::from(failure.exit() as u8)
 }

@@ -10,8 +10,8 @@ use onceward_core::{Blob, Span, State};
 use onceward_engine::Opening;
 use onceward_engine::fs::{MemoryDirectory, OsDirectory};
 
-use crate::args::Location;
 use crate::failure::{Exit, Failure, Result};
+use crate::location::Location;
 use crate::terminal::{Progress, note};
 
 /// The most that a store's settings allow.

@@ -10,16 +10,10 @@ use onceward_remote::{Fault, Lane, Tried};
 use redis::{Cmd, FromRedisValue, Pipeline, Value};
 
 use crate::address::Link;
-use crate::connection::{Node, Slot};
+use crate::client::{Lanes, Redis};
+use crate::connection::{Node, Slot, strange_reply};
 use crate::replicas::{Answer, Waiter};
-use crate::script::strange_reply;
-use crate::server::Redis;
 use crate::value::{self, Head};
-
-/// Which node serves the slots from each on. It is only a guess at what may travel together, and
-/// while it is empty each write goes alone.
-#[derive(Default)]
-pub(crate) struct Lanes(pub(crate) BTreeMap<Slot, Lane>);
 
 fn is_fresh_claim(swap: &Swap) -> bool {
     matches!((swap.expect, &swap.write), (Expect::Vacant, Write::Put(record)) if record.is_open())

@@ -6,11 +6,11 @@ use onceward::{Op, Store};
 use onceward_remote::Settings;
 
 use crate::address::Address;
-use crate::check::{Tolerance, Treatment};
+use crate::client::Redis;
 use crate::connection::Connector;
 use crate::names::Prefix;
 use crate::replicas::{Failover, Policy, Prober, Replicas, Waiter};
-use crate::server::Redis;
+use crate::tolerance::{Tolerance, Treatment};
 
 /// The settings of a store on Redis or Valkey. Give every replica the same.
 ///

@@ -8,33 +8,13 @@ use onceward_core::{Error, ErrorKind};
 use onceward_remote::{Condition, Fault, Tried};
 use redis::{Cmd, FromRedisValue, InfoDict, Value, cmd};
 
+use crate::client::Redis;
 use crate::connection::{Node, Slot, fault};
 use crate::keyspace::Primaries;
 use crate::log::Log;
-use crate::server::Redis;
+use crate::tolerance::Treatment;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(10);
-
-/// What becomes of a server that may lose keys.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Treatment {
-    Refused,
-    /// It is used, and its health says so.
-    Reported,
-    Allowed,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Tolerance {
-    pub(crate) eviction: Treatment,
-    pub(crate) unsynced: Treatment,
-}
-
-impl Tolerance {
-    pub(crate) fn of_all(treatment: Treatment) -> Self {
-        Self { eviction: treatment, unsynced: treatment }
-    }
-}
 
 /// What a check found on one primary.
 #[derive(Default)]

@@ -148,3 +148,7 @@ pub(crate) fn fault(error: RedisError) -> Fault {
         _ => Fault::ReplyLost(error.to_string()),
     }
 }
+
+pub(crate) fn strange_reply() -> Fault {
+    Fault::ReplyLost("its reply is not as expected".into())
+}

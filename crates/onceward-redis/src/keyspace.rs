@@ -9,13 +9,11 @@ use redis::{InfoDict, RedisResult, Value, cmd};
 use serde::{Deserialize, Serialize};
 
 use crate::address::{Endpoint, Link};
-use crate::batch::Lanes;
-use crate::connection::{Node, Slot, fault};
-use crate::script::strange_reply;
-use crate::server::Redis;
+use crate::client::{Lanes, Redis};
+use crate::connection::{Node, Slot, fault, strange_reply};
 use crate::value::{HEAD_BYTES, Head};
 
-/// What `PEXPIRETIME` says of one.
+/// The reply of `PEXPIRETIME` for a key that does not exist.
 const NO_SUCH_KEY: i64 = -2;
 
 /// Where a walk stands.
@@ -37,8 +35,8 @@ impl Position {
     }
 }
 
-/// Live records, with the server's time and the position after them.
-pub(crate) struct Step {
+/// The heads of some live records, with the server's time and the position after them.
+pub(crate) struct HeadPage {
     pub(crate) heads: Vec<(RecordId, Head)>,
     pub(crate) now: Timestamp,
     pub(crate) position: Position,
@@ -100,11 +98,11 @@ impl Redis {
         Ok((nodes, layout))
     }
 
-    pub(crate) async fn step(
+    pub(crate) async fn scan_heads(
         &self,
         tenant: Option<&TenantName>,
         after: Option<&Cursor>,
-    ) -> Tried<Step> {
+    ) -> Tried<HeadPage> {
         let void = || {
             let message =
                 "the cursor is another store's, or a server has restarted or changed: start again";
@@ -143,7 +141,7 @@ impl Redis {
         let now = Timestamp::from_micros(seconds * 1_000_000 + micros);
         let heads = try_join_all(ids.into_iter().map(|id| self.head(id))).await?;
         let heads = heads.into_iter().flatten().filter(|(_, head)| head.is_live(now)).collect();
-        Ok(Step { heads, now, position })
+        Ok(HeadPage { heads, now, position })
     }
 
     async fn head(&self, id: RecordId) -> Tried<Option<(RecordId, Head)>> {

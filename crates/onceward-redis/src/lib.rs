@@ -22,6 +22,7 @@ mod address;
 mod batch;
 mod builder;
 mod check;
+mod client;
 mod connection;
 mod keyspace;
 mod log;
@@ -29,6 +30,7 @@ mod names;
 mod replicas;
 mod script;
 mod server;
+mod tolerance;
 mod value;
 
 pub use builder::Builder;

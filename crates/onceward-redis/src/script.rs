@@ -1,12 +1,13 @@
 //! Running `swap.lua`, which can judge any swap.
 
+use std::sync::Arc;
+
 use onceward_core::{RecordId, Seen, Swapped, Timestamp};
-use onceward_remote::{Fault, Tried};
+use onceward_remote::Tried;
 use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, Value, cmd};
 
-use crate::connection::{Node, fault};
+use crate::connection::{Connector, Node, fault, strange_reply};
 use crate::replicas::{Answer, Waiter};
-use crate::server::Redis;
 use crate::value::{self, Arguments};
 
 pub(crate) struct Script {
@@ -25,7 +26,8 @@ impl Script {
 
     pub(crate) async fn run(
         &self,
-        redis: &Redis,
+        connector: &Connector,
+        waiter: &Arc<Waiter>,
         (id, name): (&RecordId, &str),
         Arguments { condition, value, expiry }: Arguments,
         answer: Answer,
@@ -36,10 +38,10 @@ impl Script {
             command
         };
         let reply: Vec<Value> =
-            match send(redis, command("EVALSHA", &self.hash), name, answer).await? {
+            match send(connector, waiter, command("EVALSHA", &self.hash), name, answer).await? {
                 // A node that has just started. This also teaches it the script.
                 Err(error) if error.code() == Some("NOSCRIPT") => {
-                    Box::pin(send(redis, command("EVAL", &self.source), name, answer))
+                    Box::pin(send(connector, waiter, command("EVAL", &self.source), name, answer))
                         .await?
                         .map_err(fault)?
                 }
@@ -60,7 +62,8 @@ impl Script {
 }
 
 async fn send(
-    Redis { connector, waiter, .. }: &Redis,
+    connector: &Connector,
+    waiter: &Arc<Waiter>,
     command: Cmd,
     name: &str,
     answer: Answer,
@@ -81,8 +84,4 @@ async fn send(
         Ok(reply)
     })
     .await
-}
-
-pub(crate) fn strange_reply() -> Fault {
-    Fault::ReplyLost("its reply is not as expected".into())
 }

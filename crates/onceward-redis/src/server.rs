@@ -1,60 +1,16 @@
+//! The calls of [`Server`], on Redis.
+
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use onceward_core::{Cursor, Error, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName};
 use onceward_remote::{Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried};
-use parking_lot::{Mutex, RwLock};
 
-use crate::batch::Lanes;
-use crate::check::Tolerance;
-use crate::connection::Connector;
-use crate::keyspace::Step;
-use crate::names::Prefix;
-use crate::replicas::{Answer, Waiter};
-use crate::script::{Script, strange_reply};
-use crate::value::Arguments;
-
-pub(crate) struct Redis {
-    pub(crate) connector: Arc<Connector>,
-    pub(crate) waiter: Arc<Waiter>,
-    pub(crate) prefix: Prefix,
-    pub(crate) tolerance: Tolerance,
-    /// Why the last check found that the server must get no new keys.
-    pub(crate) unfit: Mutex<Option<Error>>,
-    pub(crate) lanes: RwLock<Lanes>,
-    /// Its write is refused when the server's memory is full. Until it writes, nothing is refused.
-    admit: Script,
-    /// The same script, which lets admitted work finish all the same.
-    finish: Script,
-    pub(crate) held: Script,
-}
+use crate::client::Redis;
+use crate::keyspace::HeadPage;
+use crate::replicas::Answer;
 
 impl Redis {
-    pub(crate) fn new(
-        connector: Arc<Connector>,
-        waiter: Waiter,
-        prefix: Prefix,
-        tolerance: Tolerance,
-    ) -> Self {
-        let (admit, finish) = (Script::swap(""), Script::swap("#!lua flags=allow-oom"));
-        let held = Script::new(include_str!("held.lua").into());
-        let (waiter, unfit, lanes) = (waiter.into(), Mutex::default(), RwLock::default());
-        Self { connector, waiter, prefix, tolerance, unfit, lanes, admit, finish, held }
-    }
-
-    pub(crate) async fn swap_alone(&self, swap: &Swap, answer: Answer) -> Tried<Swapped> {
-        let (script, id) =
-            (if swap.admits() { &self.admit } else { &self.finish }, swap.write.id());
-        script.run(self, (id, &self.prefix.name(id)), Arguments::of(swap), answer).await
-    }
-
-    async fn read(&self, id: &RecordId, answer: Answer) -> Tried<Seen> {
-        match self.admit.run(self, (id, &self.prefix.name(id)), Arguments::read(), answer).await? {
-            Swapped::Refused(seen) => Ok(seen),
-            Swapped::Applied(_) => Err(strange_reply()),
-        }
-    }
-
     /// Replays go on from a server that must get no new keys.
     async fn replay_only(&self, swap: &Swap, unfit: Error) -> Tried<Swapped> {
         let seen = self.load(swap.write.id()).await?;
@@ -121,8 +77,8 @@ impl Server for Redis {
     }
 
     async fn scan(&self, scan: &Scan) -> Tried<Page> {
-        let Step { heads, now, mut position } =
-            self.step(scan.tenant.as_ref(), scan.after.as_ref()).await?;
+        let HeadPage { heads, now, mut position } =
+            self.scan_heads(scan.tenant.as_ref(), scan.after.as_ref()).await?;
         let (mut wanted, mut bytes) = (Vec::new(), 0);
         for (id, head) in
             heads.into_iter().filter(|(_, head)| head.is_unfinished() || !scan.unfinished_only)
@@ -143,7 +99,7 @@ impl Server for Redis {
     }
 
     async fn tally(&self, tenant: Option<&TenantName>, after: Option<&Cursor>) -> Tried<Tally> {
-        let Step { heads, now, position } = self.step(tenant, after).await?;
+        let HeadPage { heads, now, position } = self.scan_heads(tenant, after).await?;
         let records = (heads.into_iter()).map(|(id, head)| Tallied {
             id,
             bytes: head.bytes(),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::Lane;
+use crate::server::Lane;
 
 const WRITES_MAX: usize = 64;
 /// After this a batch goes all the same, so that those that are stuck hold up no other.

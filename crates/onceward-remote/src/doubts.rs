@@ -6,7 +6,8 @@ use onceward_core::callback::contain;
 use onceward_core::{Expect, RecordId, Result, Scan, Swap, Write, rules};
 
 use crate::retry::Tries;
-use crate::{Prospect, Server, Timeout};
+use crate::server::{Prospect, Server};
+use crate::settings::Timeout;
 
 /// Counts the keys in doubt that this replica has removed after their expiry.
 #[derive(Default)]

@@ -6,7 +6,7 @@ use onceward_core::{
     Timestamp, Token, Version, Write,
 };
 
-use crate::{Prospect, Server, Tried};
+use crate::server::{Prospect, Server, Tried};
 
 pub(crate) fn is_mark(id: &RecordId) -> bool {
     id.tenant().is_empty()

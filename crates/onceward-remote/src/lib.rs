@@ -5,6 +5,8 @@
 
 mod backend;
 mod batch;
+mod call;
+mod client;
 mod doubts;
 mod encryption_mark;
 mod order;
@@ -16,6 +18,7 @@ mod settings;
 #[cfg(feature = "tls")]
 pub mod tls;
 mod unused_claims;
+mod upkeep;
 mod usage_count;
 mod write;
 

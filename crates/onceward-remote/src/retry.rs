@@ -5,7 +5,8 @@ use std::time::Duration;
 use onceward_core::{Error, ErrorKind, Result, Uncertain};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::{Fault, Server, Timeout, Tried};
+use crate::server::{Fault, Server, Tried};
+use crate::settings::Timeout;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);

@@ -2,7 +2,7 @@ use onceward_core::{
     Cursor, Error, ErrorKind, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName, Timestamp,
 };
 
-use crate::Tallied;
+use crate::row::Tallied;
 
 /// The result of one try at a server.
 pub type Tried<T> = Result<T, Fault>;

@@ -11,7 +11,8 @@ use onceward_core::{Expect, Record, RecordId, Swap, Token, Write};
 use parking_lot::Mutex;
 
 use crate::retry::try_once;
-use crate::{Prospect, Server, Timeout, Tried};
+use crate::server::{Prospect, Server, Tried};
+use crate::settings::Timeout;
 
 pub(crate) const TAKE_BACK_INTERVAL: Duration = Duration::from_millis(100);
 /// Bounds the memory in a long outage. A claim beyond it is left in doubt, which is safe.

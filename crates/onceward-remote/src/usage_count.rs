@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use onceward_core::{Expect, Quota, RecordId, Result, Swap, TenantName, Timestamp, Usage, Write};
 
-use crate::Tally;
 use crate::encryption_mark::is_mark;
+use crate::server::Tally;
 
 /// A replica counts at most this often.
 const PERIOD_MIN: Duration = Duration::from_secs(1);

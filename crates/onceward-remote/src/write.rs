@@ -8,35 +8,19 @@ use onceward_core::{
     Error, ErrorKind, Expect, Record, Reply, Result, Seen, Swap, Swapped, Timestamp, Uncertain,
     Write,
 };
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
-use crate::backend::Shared;
 use crate::batch::Opened;
-use crate::order::Turn;
+use crate::call::Call;
+use crate::client::Client;
 use crate::retry::{Tries, try_once};
 use crate::runtime::reply_of;
-use crate::{Prospect, Server};
+use crate::server::{Prospect, Server};
 
 /// A larger write would only delay the others in a batch.
 const BATCHED_BYTES_MAX: u64 = 8 << 10;
 
-pub(crate) struct Call {
-    swap: Swap,
-    turn: Turn,
-    tries: Tries,
-    place: Option<OwnedSemaphorePermit>,
-    reply: oneshot::Sender<Result<Swapped>>,
-}
-
-impl Call {
-    fn answer(self, swapped: Result<Swapped>) {
-        // First, so that the caller's next write finds nothing in its way.
-        drop((self.turn, self.place));
-        let _ = self.reply.send(swapped);
-    }
-}
-
-impl<S: Server> Shared<S> {
+impl<S: Server> Client<S> {
     pub(crate) fn submit(self: &Arc<Self>, swap: Swap) -> Reply<Swapped> {
         let (reply, replied) = oneshot::channel();
         let (turn, tries) = (self.order.write(&swap), Tries::starting_now(self.timeout));
@@ -187,8 +171,8 @@ impl<S: Server> Shared<S> {
         }
     }
 
-    /// Takes back the unused claim that a new one met. Its caller then finds no record, and bids
-    /// again.
+    /// Takes back the unused claim that a new one met. Its caller then finds no record, and claims
+    /// the key again.
     fn clear_the_way(self: &Arc<Self>, mut call: Box<Call>, unused: Arc<Record>, now: Timestamp) {
         let this = self.clone();
         self.runtime.detach(async move {

@@ -3,8 +3,8 @@
 use onceward_core::{Expect, Swap, Timestamp, Write};
 use onceward_remote::{Lane, Tried};
 
+use crate::client::Postgres;
 use crate::limiter::Share;
-use crate::server::Postgres;
 
 const CLAIMS: Lane = Lane(0);
 const COMPLETIONS: Lane = Lane(1);

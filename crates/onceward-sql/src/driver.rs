@@ -5,7 +5,7 @@ use std::sync::Arc;
 use onceward_core::{BoxFuture, Error, ErrorKind, Timestamp};
 use onceward_remote::Tried;
 
-use crate::Failure;
+use crate::failure::Failure;
 
 /// The answer to a statement.
 pub type Rows = Result<Vec<Row>, Failure>;

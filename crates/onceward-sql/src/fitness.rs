@@ -5,9 +5,9 @@ use std::sync::Arc;
 use onceward::{Error, ErrorKind};
 use onceward_remote::Tried;
 
+use crate::driver::{Statement, Value};
 use crate::limiter::Limiter;
 use crate::schema::Located;
-use crate::{Statement, Value};
 
 /// Whether the server syncs before it answers.
 pub(crate) const SYNCS: &str = "current_setting('fsync') = 'on'";

@@ -4,6 +4,7 @@
 //! **Internal.** Anything here may change in any release.
 
 mod batch;
+mod client;
 mod driver;
 mod failure;
 mod fitness;

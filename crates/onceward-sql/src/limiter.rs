@@ -17,7 +17,8 @@ use tokio::runtime::Handle;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::{Driver, Row, Rows, Session, Statement};
+use crate::driver::{Driver, Row, Rows, Statement};
+use crate::session::Session;
 
 const RENEWAL_CONNECTIONS: usize = 2;
 

@@ -3,11 +3,13 @@ use std::sync::{Arc, OnceLock};
 use onceward::{Error, ErrorKind, Op, Result, Store, internal};
 use onceward_remote::Settings;
 
+use crate::client::Postgres;
+use crate::driver::Driver;
+use crate::fitness::{Purpose, Unsynced};
 use crate::limiter::Limiter;
 use crate::schema::Table;
-use crate::server::Postgres;
+use crate::session::Session;
 use crate::standbys::Standbys;
-use crate::{Driver, Purpose, Session, Unsynced};
 
 /// Below the 2,704 bytes that an entry of a B-tree index may take.
 const ID_BYTES_MAX: usize = 2600;

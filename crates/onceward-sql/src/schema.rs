@@ -5,8 +5,8 @@ use std::sync::Arc;
 use onceward::{Error, ErrorKind, Result};
 use onceward_remote::Tried;
 
+use crate::driver::{Statement, Value};
 use crate::limiter::{Limiter, Share};
-use crate::{Statement, Value};
 
 const VERSION: u64 = 1;
 /// Leaves room for `_version` and the suffixes of indexes in PostgreSQL's 63 bytes.

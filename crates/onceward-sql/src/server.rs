@@ -1,35 +1,23 @@
-use std::sync::{Arc, OnceLock};
+//! The calls of [`Server`], on PostgreSQL.
 
 use onceward_core::{
     Blob, Cursor, Error, ErrorKind, Expect, Page, Record, RecordId, Scan, Seen, Swap, Swapped,
     TenantName, Timestamp,
 };
 use onceward_remote::{
-    Condition, ExpiredDoubts, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
+    Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
 };
 
-use crate::fitness::{SYNCS, refuse_if_exposed};
-use crate::limiter::{Limiter, Share, no_row};
-use crate::schema::Table;
-use crate::standbys::{PRIMARY_IF_REPLICATED, Standbys};
+use crate::batch;
+use crate::client::Postgres;
+use crate::driver::{Row, Statement, Value};
+use crate::fitness::{Purpose, SYNCS, refuse_if_exposed};
+use crate::limiter::{Share, no_row};
+use crate::standbys::PRIMARY_IF_REPLICATED;
 use crate::statements::{self, Statements, TALLY_ROWS};
-use crate::{CancelledWait, Purpose, Row, Statement, Unsynced, Value, batch};
 
 /// Enough to fill batches, and few enough to be served in time if each needs its own statement.
 const CLAIMS_PER_CONNECTION: usize = 8;
-
-pub(crate) struct Postgres {
-    pub(crate) limiter: Arc<Limiter>,
-    pub(crate) table: Table,
-    pub(crate) create_table: bool,
-    pub(crate) expired_doubts: ExpiredDoubts,
-    pub(crate) unsynced: Unsynced,
-    pub(crate) purpose: Purpose,
-    pub(crate) standbys: Standbys,
-    pub(crate) tag: String,
-    /// Made at connecting, when the table's schema is known.
-    pub(crate) statements: OnceLock<Statements>,
-}
 
 fn id_in(row: &Row, index: usize) -> Tried<RecordId> {
     Ok(Blob::from(row.bytes(index)?).try_into()?)
@@ -54,41 +42,12 @@ fn bounds(tenant: Option<&TenantName>, after: Option<&Cursor>) -> [Value; 2] {
 }
 
 impl Postgres {
-    pub(crate) fn sql(&self) -> &Statements {
-        self.statements.get().expect("no store is handed out before it is prepared")
-    }
-
-    /// Runs a read, and returns its rows once the synchronous standbys have them.
-    async fn read_rows(&self, share: Share, read: Statement) -> Tried<Vec<Row>> {
-        let rows = self.limiter.query(share, read).await?;
-        self.standbys.confirm(&rows).await?;
-        Ok(rows)
-    }
-
-    /// The same for a write. Its commit has waited for the standbys, unless that was cancelled.
-    pub(crate) async fn write_rows(&self, share: Share, write: Statement) -> Tried<Vec<Row>> {
-        let rows = self.limiter.query(share, write).await?;
-        // A renewal is acknowledged to nobody.
-        if share != Share::Renewals
-            && self.limiter.driver.cancelled_wait() == CancelledWait::Succeeds
-        {
-            let confirmed = self.standbys.confirm(&rows).await;
-            confirmed.map_err(|fault| Fault::ReplyLost(fault.into_text()))?;
-        }
-        Ok(rows)
-    }
-
     /// Also returns why the server gets no new claims, if so.
     async fn read(&self, id: &RecordId, share: Share) -> Tried<(Seen, Option<Error>)> {
         let load = Statement::new(&self.sql().load, [Value::Bytes(id.as_bytes().into())]);
         let row = self.read_rows(share, load).await?.pop().ok_or_else(no_row)?;
         let seen = Seen { record: record_in(&row, id)?.map(Into::into), now: row.time(0)? };
         Ok((seen, self.unsynced.refusal(row.bool(3)?)))
-    }
-
-    /// Returns when the row was written, if it was.
-    pub(crate) async fn write(&self, write: Statement, share: Share) -> Tried<Option<Timestamp>> {
-        self.write_rows(share, write).await?.pop().map(|row| row.time(0)).transpose()
     }
 
     /// A statement that needs no table.

@@ -12,8 +12,8 @@ use onceward_remote::{Fault, Timeout, Tried};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
+use crate::driver::{Row, Statement};
 use crate::limiter::Limiter;
-use crate::{Row, Statement};
 
 /// When the server started, which tells it from the one that takes over from it.
 const PRIMARY: &str = "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::bigint";

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use onceward_core::{Expect, Scan, Span, Swap, Timestamp, Version};
 use onceward_remote::Row;
 
-use crate::fitness::SYNCS;
+use crate::driver::{Statement, Value};
+use crate::fitness::{SYNCS, Unsynced};
 use crate::schema::Located;
 use crate::session::durable_commit;
 use crate::standbys::PRIMARY_IF_REPLICATED;
-use crate::{Statement, Unsynced, Value};
 
 /// The server's clock. A double holds microseconds exactly until the year 2255.
 const NOW: &str = "(date_part('epoch', statement_timestamp()) * 1e6)::bigint";

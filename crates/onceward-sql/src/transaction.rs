@@ -9,8 +9,10 @@ use onceward::{Claim, Error, ErrorKind, Result, internal};
 use onceward_core::{Backend, Caller, Swap, Uncertain};
 use onceward_remote::{Remote, Settings, Tried};
 
-use crate::server::Postgres;
-use crate::{Failure, Row, Rows, Statement, statements};
+use crate::client::Postgres;
+use crate::driver::{Row, Rows, Statement};
+use crate::failure::Failure;
+use crate::statements;
 
 const WRITING: &str = "complete in the transaction";
 

@@ -8,8 +8,8 @@ use onceward_engine::Config;
 use onceward_engine::fs::{Directory, OsDirectory};
 use serde_json::json;
 
-use crate::args::Location;
 use crate::failure::{Exit, Failure, Result};
+use crate::location::Location;
 use crate::target::{Access, Target, files_to_write};
 use crate::terminal::{Progress, Terminal, note};
 

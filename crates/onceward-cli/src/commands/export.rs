@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use onceward::internal::{self, Request, Response};
 use serde_json::json;
 
-use crate::args::{Location, Selection};
+use crate::args::Selection;
 use crate::failure::{Exit, Failure, Result};
 use crate::json_lines::named;
 use crate::line::{CUT_SHORT, Line, RowLine};
+use crate::location::Location;
 use crate::target::{Access, Target};
 use crate::terminal::{Fields, Progress, Terminal, write_json};
 

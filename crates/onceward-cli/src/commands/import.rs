@@ -4,10 +4,11 @@ use onceward::internal::{Request, Response, Snapshot, StoredRow};
 use onceward::{Builder, ErrorKind};
 use serde_json::json;
 
-use crate::args::{Import, Location};
+use crate::args::Import;
 use crate::failure::{Exit, Result};
 use crate::json_lines::JsonLines;
 use crate::line::{self, CUT_SHORT, Item};
+use crate::location::Location;
 use crate::target::{Access, Target, settings_for_import, wrong_answer};
 use crate::terminal::{Progress, Terminal, note};
 

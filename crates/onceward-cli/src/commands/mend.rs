@@ -3,9 +3,10 @@
 use onceward::internal::Request;
 use serde_json::json;
 
-use crate::args::{Key, Location};
+use crate::args::Key;
 use crate::failure::{Exit, Result};
 use crate::line::Status;
+use crate::location::Location;
 use crate::target::{Access, Target};
 use crate::terminal::Terminal;
 

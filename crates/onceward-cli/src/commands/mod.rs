@@ -12,8 +12,9 @@ mod whole;
 
 use clap::CommandFactory;
 
-use crate::args::{Args, Command, Location};
+use crate::args::{Args, Command};
 use crate::failure::Result;
+use crate::location::Location;
 use crate::target::directory;
 use crate::terminal::Terminal;
 

@@ -6,9 +6,9 @@ use std::time::Duration;
 use onceward::internal::{Request, Response, TenantUsage};
 use serde_json::{Value, json};
 
-use crate::args::Location;
 use crate::failure::Result;
 use crate::filter::{Filter, status_age};
+use crate::location::Location;
 use crate::target::{Access, Target, wrong_answer};
 use crate::terminal::{Fields, Terminal};
 

@@ -5,7 +5,7 @@ use onceward_remote::{Fault, Tried};
 use redis::{InfoDict, cmd};
 use tokio::time::timeout;
 
-use super::Replicas;
+use super::policy::Replicas;
 use super::roster::Census;
 use super::stream::Stream;
 use super::waiter::Waiter;

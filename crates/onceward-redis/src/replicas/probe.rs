@@ -10,13 +10,12 @@ use onceward_core::{Error, ErrorKind};
 use onceward_remote::{Fault, Timeout, Tried};
 use redis::{Cmd, FromRedisValue, Pipeline, Value, cmd};
 
+use super::policy::{Failover, Policy, Replicas};
 use super::roster::{Census, Roster, Slots};
 use super::sentinels::Sentinels;
 use super::stream::{Offset, Stream, StreamId};
-use super::{Failover, Policy, Replicas};
 use crate::address::{Address, Endpoint, Link};
-use crate::connection::{Connector, Node, fault};
-use crate::script::strange_reply;
+use crate::connection::{Connector, Node, fault, strange_reply};
 
 /// How long a census holds while the same replicas are connected and keep up.
 pub(crate) const CENSUS_LIFE: Duration = Duration::from_secs(1);

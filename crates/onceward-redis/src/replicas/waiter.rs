@@ -11,10 +11,10 @@ use redis::{Pipeline, Value};
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio::time::{sleep, timeout, timeout_at};
 
+use super::policy::{Answer, Failover};
 use super::probe::{CENSUS_LIFE, Level, Memory, Prober, replaced};
 use super::roster::Slots;
 use super::stream::{Offset, Stream, StreamId};
-use super::{Answer, Failover};
 use crate::connection::{Connector, Slot};
 
 /// Between two probes that fall short.
