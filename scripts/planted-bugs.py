@@ -16,6 +16,7 @@ API = "crates/onceward/src/"
 HTTP = "crates/onceward-http/src/"
 RULES = "crates/onceward-core/src/rules/mod.rs"
 POWER_CUTS = ["--power-cuts", "20000"]
+CLAIMS_SYNCED = [*POWER_CUTS, "--claims-synced"]
 BIT_FLIPS = ["--bit-flips", "10000"]
 ACTIONS = ["--actions"]
 SERVICES = ["--services", "10000"]
@@ -26,13 +27,17 @@ RECYCLE = "journal.recycle(meta.commit, meta.cut)?;"
 
 BUGS = [
     ("skip the journal's sync", POWER_CUTS,
-     [(ENGINE + "journal/mod.rs", "self.file.file.sync().map_err(|error| self.stop(error))?;", "")]),
+     [(ENGINE + "journal/flush.rs", "self.file.file.sync().map_err(|error| self.stop(error))?;", "")]),
     ("skip the directory's sync at creation", POWER_CUTS,
      [(ENGINE + "open/layout.rs", "directory.sync()", "Ok(())"), (APPEND, "archive.directory.sync()", "Ok(())")]),
     ("answer a write before its sync", POWER_CUTS,
      [(ENGINE + "keyspace/mod.rs", "answer, ticket: appended.ticket", "answer, ticket: Ticket::default()")]),
     ("answer a read before the sync of what it saw", POWER_CUTS,
      [(ENGINE + "keyspace/mod.rs", "answer, ticket, appended: None", "answer, ticket: Ticket::default(), appended: None")]),
+    ("answer a claim before its sync where only successes may be", CLAIMS_SYNCED,
+     [(ENGINE + "journal/mod.rs", "ClaimsSynced if may_be_unsynced =>", "ClaimsSynced =>")]),
+    ("answer a later attempt's success before its sync", CLAIMS_SYNCED,
+     [("crates/onceward-core/src/machine.rs", "self.replaces().is_none_or(|it| it.unfinished().is_none())", "true")]),
     ("commit the catalog without syncing an archive file", POWER_CUTS, [(APPEND, "tail.handle.sync()?;", "")]),
     ("commit the catalog without syncing a new file's name", POWER_CUTS,
      [(APPEND, "archive.directory.sync()", "Ok(())")]),
@@ -67,17 +72,17 @@ BUGS = [
     ("run a webhook in doubt again", SERVICES,
      [(HTTP + "exchange/settings.rs", "false) => Takeover::Redelivered,", "false) => Takeover::RedeliveredOrInDoubt,")]),
     ("let a key in doubt expire", SERVICES,
-     [(API + "builder.rs", "unwrap_or(Span::MAX.into())", "unwrap_or(7 * DAY)"),
-      (API + "builder.rs", "keeps_doubts: self.abandoned_ttl.is_none()", "keeps_doubts: false")]),
+     [(API + "api/builder.rs", "unwrap_or(Span::MAX.into())", "unwrap_or(7 * DAY)"),
+      (API + "api/builder.rs", "keeps_doubts: self.abandoned_ttl.is_none()", "keeps_doubts: false")]),
     ("make downstream keys at random", SERVICES,
-     [(API + "downstream.rs", "=> Downstream::Derived", "=> Downstream::Random")]),
+     [(API + "base/downstream.rs", "=> Downstream::Derived", "=> Downstream::Random")]),
     ("run a step again whose error the handler went past", SERVICES,
      [(API + "claim/replay.rs", "(Some(next), _) if next != Event::Ended(index)",
        "(_, None) => return Ok(self.begin(index, now)), (Some(next), _) if next != Event::Ended(index)")]),
     ("end a doubt by turning a later attempt away", SERVICES,
      [(RULES, "Action::TurnAway(ttl) if !work.follows_doubt", "Action::TurnAway(ttl)")]),
     ("keep the downstream keys of a forgotten key", SERVICES,
-     [(RULES, "(Some(_), ..) => Downstream::AfterForget,", "")]),
+     [(RULES, "work.downstream = Downstream::AfterForget;", "")]),
 ]
 
 

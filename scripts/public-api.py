@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Compares the public API, as rustdoc shows it, with tests/public-api.txt.
 
-A line that goes is a break. After an addition, record it with --record.
+A line that goes is a break, unless CHANGELOG.md says "`name` is gone" of its function or type.
+After an addition or such a removal, record it with --record.
 """
 
 import html
@@ -39,6 +40,13 @@ def lacking(lines, among):
     return sorted(line for line in lines if essence(line) not in known)
 
 
+def is_announced(line):
+    """Whether the changelog says that the line's function, or else its type, is gone."""
+    item, function = re.match(r"\w+::(\w+): (?:.*?\bfn (\w+))?", line).groups()
+    names = "|".join([item, f"{item}::{function}"] if function else [item])
+    return re.search(f"`({names})` is gone", (ROOT / "CHANGELOG.md").read_text())
+
+
 subprocess.run(["cargo", "doc", "--quiet", "--workspace", "--no-deps", "--lib", "--features", "onceward/encryption"], cwd=ROOT, check=True)
 found = {
     f"{crate}::{page.name.split('.')[1]}: {signature}"
@@ -47,12 +55,13 @@ found = {
     for signature in signatures(page)
 }
 recorded = set(RECORDED.read_text().splitlines()) if RECORDED.exists() else set()
-broken, new = lacking(recorded, found), lacking(found, recorded)
+gone, new = lacking(recorded, found), lacking(found, recorded)
+broken = [line for line in gone if not is_announced(line)]
 for line in broken:
     print("broken:", line)
 if not broken and "--record" in sys.argv:
-    RECORDED.write_text("".join(line + "\n" for line in sorted(recorded.union(new))))
+    RECORDED.write_text("".join(line + "\n" for line in sorted(recorded.difference(gone).union(new))))
     sys.exit()
-for line in new:
+for line in new + sorted(set(gone) - set(broken)):
     print("not recorded:", line)
-sys.exit(bool(broken or new))
+sys.exit(bool(gone or new))

@@ -1,6 +1,6 @@
 //! Claims and completes until it is killed, and prints what was acknowledged.
 //!
-//! Arguments: the directory, a prefix for keys, and "synced" or "relaxed".
+//! Arguments: the directory, a prefix for keys, and "synced", "claims-synced" or "relaxed".
 
 use std::time::Duration;
 
@@ -10,10 +10,10 @@ fn main() -> onceward::Result<()> {
     let [_, directory, prefix, mode] = &std::env::args().collect::<Vec<_>>()[..] else {
         panic!("three arguments")
     };
-    let durability = if mode == "relaxed" {
-        Durability::Relaxed(Duration::from_secs(60))
-    } else {
-        Durability::Synced
+    let durability = match mode.as_str() {
+        "relaxed" => Durability::Relaxed(Duration::from_secs(60)),
+        "claims-synced" => Durability::ClaimsSynced,
+        _ => Durability::Synced,
     };
     let tenant = Store::builder().durability(durability).open(directory)?.tenant("load")?;
     std::thread::scope(|scope| {

@@ -108,17 +108,17 @@ fn the_largest_batch_fits() {
 }
 
 #[test]
-fn a_batch_that_is_dropped_while_it_waits_frees_the_keys_that_it_had_won() {
+fn a_batch_that_is_dropped_while_it_waits_frees_the_keys_that_it_holds() {
     let tenant = in_memory(Store::builder()).tenant("shop").unwrap();
     let _busy = claimed(claim(&tenant, "busy"));
-    let batch = tenant.claim_many(["new", "busy"].map(|key| (key, fingerprint())));
+    let batch = tenant.claim_many(["after", "busy", "new"].map(|key| (key, fingerprint())));
     let mut waiting = batch.wait(HOUR).into_future();
     assert!(poll_once(&mut waiting).is_pending());
-    // A read answers once the claim is durable, so the next poll has won it.
-    tenant.get("new").blocking().unwrap().unwrap();
-    assert!(poll_once(&mut waiting).is_pending());
+    // It holds only the keys that sort before the one that it waits for.
+    let is_held = |key| tenant.get(key).blocking().unwrap().is_some();
+    assert_eq!(["after", "new"].map(is_held), [true, false]);
     drop(waiting);
-    drop(claimed(claim(&tenant, "new")));
+    drop(claimed(claim(&tenant, "after")));
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn a_batch_that_waits_hands_out_each_key_once_and_still_holds_it() {
     let clock = ManualClock::new();
     let tenant = in_memory(Store::builder().clock(clock.clone())).tenant("shop").unwrap();
     let busy = claimed(claim(&tenant, "busy"));
-    let batch = tenant.claim_many(["new", "busy", "new"].map(|key| (key, fingerprint())));
+    let batch = tenant.claim_many(["after", "busy", "after"].map(|key| (key, fingerprint())));
     let mut waiting = batch.lease(HOUR).wait(2 * HOUR).into_future();
     assert!(poll_once(&mut waiting).is_pending());
     clock.advance(2 * HOUR);
@@ -134,4 +134,41 @@ fn a_batch_that_waits_hands_out_each_key_once_and_still_holds_it() {
     let mut outcomes = internal::block_on(waiting).unwrap();
     assert!(matches!(outcomes[1..], [Ok(Outcome::Completed(_)), Ok(Outcome::InProgress(_))]));
     claimed(outcomes.remove(0)).complete("").blocking().unwrap();
+}
+
+#[test]
+fn a_batch_that_waits_asks_for_each_key_only_a_few_times() {
+    const KEYS: u32 = 2000;
+    let store = in_memory(Store::builder());
+    let tenant = store.tenant("shop").unwrap();
+    let items = |step| (0..KEYS).step_by(step).map(|key| (key.to_be_bytes(), fingerprint()));
+    let owners = tenant.claim_many(items(2)).blocking().unwrap();
+    let mut waiting = tenant.claim_many(items(1)).wait(HOUR).into_future();
+    for owner in owners {
+        assert!(poll_once(&mut waiting).is_pending());
+        claimed(owner).complete("").blocking().unwrap();
+    }
+    let outcomes = internal::block_on(waiting).unwrap();
+    assert!(
+        outcomes
+            .chunks(2)
+            .all(|it| matches!(it, [Ok(Outcome::Completed(_)), Ok(Outcome::Claimed(_))]))
+    );
+    let stats = store.stats().blocking().unwrap();
+    assert!(stats.writes <= 4 * u64::from(KEYS), "{stats:?}");
+    assert_eq!((stats.claimed, stats.replayed, stats.in_progress), (2000, 1000, 0));
+}
+
+#[test]
+fn claims_of_a_batch_that_a_close_refuses_are_counted() {
+    let store = in_memory(Store::builder());
+    let tenant = store.tenant("shop").unwrap();
+    let _open = claimed(claim(&tenant, "open"));
+    let mut closing = store.close().into_future();
+    assert!(poll_once(&mut closing).is_pending());
+    let outcomes = tenant.claim_many(["a", "b", "a"].map(|key| (key, fingerprint()))).blocking();
+    assert!(
+        outcomes.unwrap().iter().all(|it| it.as_ref().unwrap_err().kind() == ErrorKind::Closed)
+    );
+    assert_eq!(store.stats().blocking().unwrap().claim_errors, 3);
 }

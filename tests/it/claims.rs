@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward::{ErrorKind, ManualClock, Outcome, Store, internal};
-use onceward_engine::{Step, Threads};
+use onceward_engine::{Task, Threads};
 use onceward_testkit::damage::finish;
 use onceward_testkit::disk::SimDisk;
 use onceward_testkit::{claimed, fingerprint, poll_once, recovered, small_config};
@@ -67,8 +67,8 @@ fn a_released_key_stays_absent_through_checkpoints_and_reopening() {
 
 #[test]
 fn a_claim_future_dropped_at_each_await_point_never_sticks() {
-    let steps = [Step::Deferred, Step::Flush, Step::Deferred, Step::Flush];
-    for progress in 0..=2 * steps.len() {
+    let tasks = [Task::Deferred, Task::Flush, Task::Deferred, Task::Flush];
+    for progress in 0..=2 * tasks.len() {
         let manual = |config: &mut onceward_engine::Config| {
             small_config(config);
             config.threads = Threads::Manual;
@@ -77,14 +77,14 @@ fn a_claim_future_dropped_at_each_await_point_never_sticks() {
         let (tenant, engine) = (store.tenant("shop").unwrap(), internal::engine(&store).unwrap());
         // Archived and abandoned, so that a claim must read the disk and then swap twice.
         drop(finish(&store, tenant.claim("key", fingerprint())));
-        [Step::Flush, Step::Checkpoint].into_iter().for_each(|step| engine.step(step).unwrap());
+        [Task::Flush, Task::Checkpoint].into_iter().for_each(|task| engine.run(task).unwrap());
 
         let mut future = tenant.claim("key", fingerprint()).into_future();
         for point in 0..progress {
             match point % 2 {
                 0 if poll_once(&mut future).is_ready() => break,
                 0 => {}
-                _ => engine.step(steps[point / 2]).unwrap(),
+                _ => engine.run(tasks[point / 2]).unwrap(),
             }
         }
         drop(future);

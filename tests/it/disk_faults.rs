@@ -8,14 +8,14 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, Sender, bounded};
 use onceward::{ErrorKind, Outcome, Store, internal};
 use onceward_engine::fs::Directory;
-use onceward_engine::{Step, Threads};
+use onceward_engine::{Task, Threads};
 use onceward_testkit::damage::finish;
-use onceward_testkit::disk::{Fate, Fault, Operation, SimDisk};
+use onceward_testkit::disk::{AfterCut, Fault, Operation, SimDisk};
 use onceward_testkit::{claimed, fingerprint, poll_once, small_config};
 
 use crate::support::*;
 
-/// Holds each journal sync until it is told its fate, or until the sender is dropped.
+/// Holds each journal sync until it is told its outcome, or until the sender is dropped.
 pub fn stall_syncs(disk: &SimDisk) -> (Receiver<()>, Sender<Option<Fault>>) {
     let ((arrive, arrived), (decide, decided)) = (crossbeam_channel::unbounded(), bounded(0));
     disk.set_hook(move |operation, file| {
@@ -66,7 +66,7 @@ fn a_failed_sync_fails_its_whole_group_and_hangs_nobody() {
     let owners: Vec<_> = (0..16).map(|key| claimed(claim(&tenant, [key]))).collect();
     let _idle = claimed(claim(&tenant, "idle"));
     // These claims start a checkpoint, which may go on storing them after the journal has failed.
-    internal::engine(&store).unwrap().step(Step::Checkpoint).unwrap();
+    internal::engine(&store).unwrap().run(Task::Checkpoint).unwrap();
     let (_arrived, decide) = stall_syncs(&disk);
     thread::scope(|scope| {
         let waiter =
@@ -160,7 +160,7 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
             assert_eq!(disk.unsynced_sectors(), 0);
             disk.plan(1, Fault::Halt);
         }
-        assert_eq!(internal::engine(&store).unwrap().step(Step::Flush).is_err(), halt_at_sync);
+        assert_eq!(internal::engine(&store).unwrap().run(Task::Flush).is_err(), halt_at_sync);
         disk.kill();
     };
     let disk = SimDisk::new(0);
@@ -169,16 +169,18 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
     assert_eq!(disk.unsynced_sectors(), 4);
 
     for combination in 0..3usize.pow(4) {
-        let fates = [0, 1, 2, 3].map(|sector| {
-            [Fate::Kept, Fate::Dropped, Fate::Garbled][combination / 3usize.pow(sector) % 3]
+        let outcomes = [0, 1, 2, 3].map(|sector| {
+            [AfterCut::Kept, AfterCut::Dropped, AfterCut::Garbled]
+                [combination / 3usize.pow(sector) % 3]
         });
         let disk = disk.fork();
-        disk.power_cut_with(fates.into_iter());
+        disk.power_cut_with(outcomes.into_iter());
         let first_reading = result_of(&open(&disk.fork()).0, "torn");
         // Garbling may hit only the padding behind the group, which is in its last sector.
-        let is_whole = fates[..3] == [Fate::Kept; 3]
-            && (fates[3] == Fate::Kept || fates[3] == Fate::Garbled && first_reading.is_some());
-        assert_eq!(first_reading, is_whole.then(|| result("torn")), "{fates:?}");
+        let is_whole = outcomes[..3] == [AfterCut::Kept; 3]
+            && (outcomes[3] == AfterCut::Kept
+                || outcomes[3] == AfterCut::Garbled && first_reading.is_some());
+        assert_eq!(first_reading, is_whole.then(|| result("torn")), "{outcomes:?}");
         write(&disk, "after", false);
         disk.power_cut();
 

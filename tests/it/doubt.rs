@@ -49,7 +49,7 @@ fn each_expiry_in_doubt_is_logged_and_counted_once() {
     clock.advance(2 * HOUR);
     let log = log_of(|| {
         complete(&tenant, "replaced", "");
-        engine.step(onceward_engine::Step::Sweep).unwrap();
+        engine.run(onceward_engine::Task::Sweep).unwrap();
     });
     let expiries = Vec::from_iter(log.lines().filter(|line| line.contains("expired in doubt")));
     for key in ["archived", "replaced", "journaled"] {

@@ -7,7 +7,7 @@ use onceward::{
     Fingerprint, ManualClock, Outcome, Record, Result, Status, Store, Tenant, internal,
 };
 use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
-use onceward_engine::{FORMAT_VERSION, Step, Threads};
+use onceward_engine::{FORMAT_VERSION, Task, Threads};
 use onceward_testkit::{claimed, fingerprint, recovered};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -46,10 +46,10 @@ fn write_the_fixture_of_this_format() -> Result<()> {
     // Flushes in place of the engine's threads, which would also checkpoint.
     let flusher = store.clone();
     std::thread::spawn(
-        move || while internal::engine(&flusher).unwrap().step(Step::Flush).is_ok() {},
+        move || while internal::engine(&flusher).unwrap().run(Task::Flush).is_ok() {},
     );
     for place in ["archived", "journaled"] {
-        internal::engine(&store)?.step(Step::Checkpoint)?;
+        internal::engine(&store)?.run(Task::Checkpoint)?;
         let tenant = store.tenant(place)?;
         let new = |key: &str| claimed(claim(&tenant, key));
         new("completed").complete("yes").blocking()?;

@@ -42,3 +42,8 @@ fn synced_writes_survive_kill_9() {
 fn relaxed_writes_survive_kill_9() {
     acknowledged_writes_survive("relaxed");
 }
+
+#[test]
+fn successes_that_were_not_synced_survive_kill_9() {
+    acknowledged_writes_survive("claims-synced");
+}

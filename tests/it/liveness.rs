@@ -31,20 +31,26 @@ struct Server {
     renewed_keys: Mutex<BTreeSet<Vec<u8>>>,
 }
 
-impl Backend for Server {
-    fn encrypts(&self) -> bool {
-        false
-    }
-
-    fn swap(&self, swap: Swap, caller: Caller) -> Submitted {
+impl Server {
+    fn swap(&self, swap: &mut Swap, caller: Caller) -> Submitted {
         self.swaps.fetch_add(1, SeqCst);
         let is_takeover = matches!(swap.expect, Expect::Version(_));
-        let submitted = self.engine.swap(swap, caller);
+        let submitted = <dyn Backend>::swap(&self.engine, swap, caller);
         if is_takeover && self.is_stalled.load(SeqCst) {
             return no_answer().into();
         }
         let lost = || ready(Err(Error::new(ErrorKind::Unavailable, "no reply").uncertain())).into();
         if self.loses_next_reply.swap(false, SeqCst) { lost() } else { submitted }
+    }
+}
+
+impl Backend for Server {
+    fn encrypts(&self) -> bool {
+        false
+    }
+
+    fn write(&self, swaps: &mut [Swap], caller: Caller, submitted: &mut dyn FnMut(Submitted)) {
+        swaps.iter_mut().for_each(|swap| submitted(self.swap(swap, caller)));
     }
     fn renew(&self, renewals: Vec<Swap>) -> Reply<()> {
         self.renewed_keys.lock().extend(renewals.iter().map(|it| it.write.id().key().to_vec()));
@@ -56,6 +62,9 @@ impl Backend for Server {
     }
     fn poll_durable(&self, wait: &mut Wait, context: &mut Context<'_>) -> Poll<Result<()>> {
         self.engine.poll_durable(wait, context)
+    }
+    fn hash(&self, id: &RecordId) -> onceward_core::IdHash {
+        self.engine.hash(id)
     }
     fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen> {
         self.engine.load(id, caller)
@@ -173,8 +182,7 @@ fn a_large_batch_answers_each_key_and_has_at_most_1024_writes_unanswered() {
     server.is_stalled.store(true, SeqCst);
     server.swaps.store(0, SeqCst);
     let mut taking_over = batch().into_future();
-    eventually(|| {
-        poll_once(&mut taking_over).is_pending() && server.swaps.load(SeqCst) > usize::from(KEYS)
-    });
-    assert_eq!(server.swaps.load(SeqCst) - usize::from(KEYS), 1024);
+    // The first swap of each key is refused, and the second is the takeover that gets no answer.
+    eventually(|| poll_once(&mut taking_over).is_pending() && server.swaps.load(SeqCst) > 1024);
+    assert_eq!(server.swaps.load(SeqCst), 2 * 1024);
 }

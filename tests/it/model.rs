@@ -22,7 +22,7 @@ pub fn seeded(cases: u32) -> ProptestConfig {
 }
 
 #[derive(Clone, Debug)]
-enum Step {
+enum Operation {
     Claim { key: usize, other_request: bool, ttl_secs: u64, lease_secs: Option<u64> },
     Act(prop::sample::Index, Deed),
     Advance(u64),
@@ -30,7 +30,7 @@ enum Step {
     Reopen,
 }
 
-fn any_step() -> impl Strategy<Value = Step> {
+fn any_operation() -> impl Strategy<Value = Operation> {
     let bytes = || prop::collection::vec(any::<u8>(), 0..20);
     let deed = prop_oneof![
         bytes().prop_map(Deed::Complete),
@@ -42,11 +42,11 @@ fn any_step() -> impl Strategy<Value = Step> {
     ];
     let claim = (0..KEYS, prop::bool::weighted(0.1), 1..60u64, prop::option::of(1..20u64));
     prop_oneof![
-        8 => claim.prop_map(|(key, other_request, ttl_secs, lease_secs)| Step::Claim { key, other_request, ttl_secs, lease_secs }),
-        8 => (any::<prop::sample::Index>(), deed).prop_map(|(holder, deed)| Step::Act(holder, deed)),
-        3 => prop_oneof![1..30u64, 590..610u64].prop_map(Step::Advance),
-        2 => Just(Step::Sweep),
-        1 => Just(Step::Reopen),
+        8 => claim.prop_map(|(key, other_request, ttl_secs, lease_secs)| Operation::Claim { key, other_request, ttl_secs, lease_secs }),
+        8 => (any::<prop::sample::Index>(), deed).prop_map(|(holder, deed)| Operation::Act(holder, deed)),
+        3 => prop_oneof![1..30u64, 590..610u64].prop_map(Operation::Advance),
+        2 => Just(Operation::Sweep),
+        1 => Just(Operation::Reopen),
     ]
 }
 
@@ -66,7 +66,7 @@ proptest! {
     #![proptest_config(seeded(96))]
 
     #[test]
-    fn the_store_agrees_with_the_model(steps in prop::collection::vec(any_step(), 1..120), colliding: bool) {
+    fn the_store_agrees_with_the_model(operations in prop::collection::vec(any_operation(), 1..120), colliding: bool) {
         let (directory, clock) = (scratch(), ManualClock::new());
         let builder = Store::builder().clock(clock.clone()).abandoned_ttl(ABANDONED_TTL);
         let open = || {
@@ -77,9 +77,9 @@ proptest! {
         };
         let (mut store, mut keys, mut holders) = (open()?, vec![Key::default(); KEYS], Vec::new());
         let tenant = |store: &Store, key: usize| store.tenant(["a", "b"][key % 2]);
-        for (serial, step) in (0..).zip(steps) {
-            match step {
-                Step::Claim { key, other_request, ttl_secs, lease_secs } => {
+        for (serial, operation) in (0..).zip(operations) {
+            match operation {
+                Operation::Claim { key, other_request, ttl_secs, lease_secs } => {
                     let (ttl, lease) = (Duration::from_secs(ttl_secs), lease_secs.map(Duration::from_secs));
                     let ask = Ask { owner: OwnerId(serial), fingerprint: Fingerprint::of([other_request.into()]), ttl, lease };
                     let call = tenant(&store, key)?.claim([key as u8 / 2], ask.fingerprint).ttl(ttl);
@@ -89,17 +89,17 @@ proptest! {
                         holders.push((key, ask.owner, claim));
                     }
                 }
-                Step::Act(..) if holders.is_empty() => {}
-                Step::Act(index, deed) => {
+                Operation::Act(..) if holders.is_empty() => {}
+                Operation::Act(index, deed) => {
                     let (key, owner, claim) = holders.swap_remove(index.index(holders.len()));
                     let expected = keys[key].act(owner, &deed, clock.now()).then_some(()).ok_or(ErrorKind::ClaimLost);
                     let (answer, still_open) = act(claim, deed);
                     prop_assert!(answer.is_none_or(|answer| answer.map_err(|error| error.kind()) == expected));
                     holders.extend(still_open.map(|claim| (key, owner, claim)));
                 }
-                Step::Advance(seconds) => clock.advance(Duration::from_secs(seconds)),
-                Step::Sweep => _ = store.sweep().blocking()?,
-                Step::Reopen => {
+                Operation::Advance(seconds) => clock.advance(Duration::from_secs(seconds)),
+                Operation::Sweep => _ = store.sweep().blocking()?,
+                Operation::Reopen => {
                     let closed = store.close().timeout(Duration::ZERO).blocking();
                     prop_assert_eq!(closed.is_ok(), holders.is_empty());
                     holders.clear();

@@ -82,7 +82,7 @@ fn a_newer_format_is_refused_untouched() {
     let path = directory.path().join("journal");
     let mut journal = fs::read(&path).unwrap();
     journal[16..20].copy_from_slice(&(onceward_engine::FORMAT_VERSION + 1).to_le_bytes());
-    let checksum = xxhash_rust::xxh3::xxh3_64(&journal[..4088]);
+    let checksum = twox_hash::XxHash3_64::oneshot(&journal[..4088]);
     journal[4088..4096].copy_from_slice(&checksum.to_le_bytes());
     fs::write(&path, journal).unwrap();
 

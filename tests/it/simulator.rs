@@ -18,6 +18,13 @@ fn hundreds_of_power_cuts_break_no_guarantee() {
 }
 
 #[test]
+fn with_claims_synced_a_power_cut_loses_only_successes() {
+    let mut total = Report::default();
+    (0..12).for_each(|seed| total += run_seed(seed, 1000, Faults::RandomWithClaimsSynced));
+    assert!(total.power_cuts >= 200 && total.successes_lost >= 3, "{total:?}");
+}
+
+#[test]
 fn rare_orders_of_events_break_no_guarantee() {
     let seeds = [
         (158, "a batch meets the quota, and then forces a checkpoint"),

@@ -23,16 +23,17 @@ pub fn ready<T: Send + 'static>(result: Result<T>) -> Reply<T> {
 /// No answer reveals a write that is not durable. An owner's swaps take effect in the order of
 /// their calls, and before any later call on the key.
 pub trait Backend: std::any::Any + Send + Sync + 'static {
+    /// A hash of the id that clients cannot predict. A claim passes it on in its swaps, so that its
+    /// key is hashed only once.
+    fn hash(&self, id: &RecordId) -> IdHash;
+
     /// Reads a key.
     fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen>;
 
-    /// Writes a key if it is as expected, and otherwise reads it.
-    fn swap(&self, swap: Swap, caller: Caller) -> Submitted;
-
-    /// The same for swaps on different keys, which should share a sync or a round trip.
-    fn swap_many(&self, swaps: Vec<Swap>, _caller: Caller) -> Vec<Submitted> {
-        swaps.into_iter().map(|swap| self.swap(swap, Caller::Async)).collect()
-    }
+    /// Writes each key if it is as expected, and otherwise reads it. The swaps share a sync or a
+    /// round trip. `submitted` is called once for each, in order. The backend may change the times
+    /// in their records.
+    fn write(&self, swaps: &mut [Swap], caller: Caller, submitted: &mut dyn FnMut(Submitted));
 
     /// Whether the ticket of a swap that was [decided](Submitted::decided) is acknowledged.
     fn poll_durable(&self, _wait: &mut Wait, _context: &mut Context<'_>) -> Poll<Result<()>> {
@@ -70,8 +71,8 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
 
     /// Extends the leases of open claims. Nothing waits for a renewal, so it may overtake other
     /// calls or be left out. The reply only tells the caller when to send more.
-    fn renew(&self, renewals: Vec<Swap>) -> Reply<()> {
-        renewals.into_iter().for_each(|swap| drop(self.swap(swap, Caller::Async)));
+    fn renew(&self, mut renewals: Vec<Swap>) -> Reply<()> {
+        self.write(&mut renewals, Caller::Async, &mut drop);
         ready(Ok(()))
     }
 
@@ -85,6 +86,16 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
     }
 }
 
+impl dyn Backend {
+    /// [Writes](Backend::write) one key.
+    #[inline]
+    pub fn swap(&self, swap: &mut Swap, caller: Caller) -> Submitted {
+        let mut submitted = None;
+        self.write(std::slice::from_mut(swap), caller, &mut |it| submitted = Some(it));
+        submitted.expect("a backend answers each swap")
+    }
+}
+
 /// Whether a call may block the thread that makes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {
@@ -93,6 +104,10 @@ pub enum Caller {
     /// An executor's thread or a destructor, which must not wait.
     Async,
 }
+
+/// See [`Backend::hash`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct IdHash(pub u64);
 
 /// A conditional write.
 #[derive(Clone, Debug)]
@@ -103,12 +118,18 @@ pub struct Swap {
     pub write: Write,
     /// The tenant's quota. See [`admits`](Self::admits).
     pub quota: Quota,
+    /// Whether losing it in a power cut would only put its key in doubt. A backend that was told to
+    /// may then answer before it syncs.
+    pub may_be_unsynced: bool,
+    /// The key's [hash](Backend::hash), from the backend that takes this swap.
+    pub hash: Option<IdHash>,
 }
 
 impl Swap {
     /// A swap that no tenant quota binds.
+    #[inline]
     pub fn new(expect: Expect, write: Write) -> Self {
-        Self { expect, write, quota: Quota::default() }
+        Self { expect, write, quota: Quota::default(), may_be_unsynced: false, hash: None }
     }
 
     /// Whether it lets in new work: a new key, or a new owner. Only that is ever refused for lack
@@ -181,6 +202,7 @@ pub enum Write {
 
 impl Write {
     /// The key that is written.
+    #[inline]
     pub fn id(&self) -> &RecordId {
         match self {
             Self::Put(record) | Self::Restore(record) => &record.id,
@@ -189,6 +211,7 @@ impl Write {
     }
 
     /// The record that is written, if any.
+    #[inline]
     pub fn record(&self) -> Option<&Record> {
         match self {
             Self::Put(record) | Self::Restore(record) => Some(record),

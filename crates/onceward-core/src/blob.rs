@@ -31,15 +31,23 @@ impl From<&[u8]> for Blob {
 
 impl Blob {
     /// The parts end to end, in one allocation.
+    #[inline]
     pub fn concat(parts: &[&[u8]]) -> Self {
-        let len = parts.iter().map(|part| part.len()).sum();
-        let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, len).collect();
-        let mut rest = Arc::make_mut(&mut bytes);
-        for part in parts {
-            let (head, tail) = rest.split_at_mut(part.len());
-            head.copy_from_slice(part);
-            rest = tail;
+        let length = parts.iter().map(|part| part.len()).sum();
+        let fill = |mut rest: &mut [u8]| {
+            for part in parts {
+                let (head, tail) = rest.split_at_mut(part.len());
+                head.copy_from_slice(part);
+                rest = tail;
+            }
+        };
+        // Most ids are short, and for those the stack is quicker than to fill an `Arc` in place.
+        if let Some(short) = [0; 96].get_mut(..length) {
+            fill(short);
+            return Self(Arc::from(&*short));
         }
+        let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, length).collect();
+        fill(Arc::make_mut(&mut bytes));
         Self(bytes)
     }
 

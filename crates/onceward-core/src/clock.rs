@@ -3,13 +3,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use event_listener::Event;
+#[cfg(unix)]
+use rustix::time::ClockId;
 
 use crate::{BoxFuture, Span, Timestamp};
 
-/// The source of all time that decides a record's fate.
+/// The source of all time that decides when records expire and leases end.
 pub trait Clock: Send + Sync + 'static {
     /// The calendar time, which may step either way.
     fn wall(&self) -> Timestamp;
+    /// The same to within some milliseconds, where that is cheaper to read.
+    fn rough_wall(&self) -> Timestamp {
+        self.wall()
+    }
     /// The time since some fixed point. It never steps.
     fn elapsed(&self) -> Span;
     /// Resolves once `span` has elapsed on this clock.
@@ -24,6 +30,11 @@ impl Clock for SystemClock {
         SystemTime::now().into()
     }
 
+    #[cfg(target_os = "linux")]
+    fn rough_wall(&self) -> Timestamp {
+        Timestamp::default() + read_clock(ClockId::RealtimeCoarse)
+    }
+
     #[cfg(not(unix))]
     fn elapsed(&self) -> Span {
         use std::time::Instant;
@@ -33,18 +44,25 @@ impl Clock for SystemClock {
 
     #[cfg(unix)]
     fn elapsed(&self) -> Span {
-        use rustix::time::{ClockId, clock_gettime};
         // Unlike `Instant`, these go on while the machine is suspended.
         #[cfg(target_os = "linux")]
-        let now = clock_gettime(ClockId::Boottime);
+        return read_clock(ClockId::Boottime);
         #[cfg(not(target_os = "linux"))]
-        let now = clock_gettime(ClockId::Monotonic);
-        Duration::try_from(now).unwrap_or_default().into()
+        read_clock(ClockId::Monotonic)
     }
 
     fn sleep(&self, span: Span) -> BoxFuture<()> {
         Box::pin(futures_timer::Delay::new(span.into()))
     }
+}
+
+/// Rounds up to a microsecond, as the conversion of a `Duration` does.
+#[cfg(unix)]
+#[inline]
+fn read_clock(clock: ClockId) -> Span {
+    let now = rustix::time::clock_gettime(clock);
+    let seconds = u64::try_from(now.tv_sec).unwrap_or_default();
+    Span::from_micros(seconds * 1_000_000 + u64::from((now.tv_nsec as u32).div_ceil(1000)))
 }
 
 /// A clock that moves only when told to, for testing TTLs and leases. Clones share one time.

@@ -34,6 +34,64 @@ pub fn encode_into(value: &impl Serialize, out: &mut Vec<u8>) {
         .expect("plain structures always encode into memory");
 }
 
+/// Encodes a run of small fields as bincode does, for records on the hot path. They
+/// gather on the stack, so that their `Vec` is checked for room only once.
+pub(crate) struct Fields<'a> {
+    buffer: &'a mut FieldBuffer,
+    length: usize,
+}
+
+/// Above the most that a record's small fields take.
+pub(crate) type FieldBuffer = [u8; 144];
+
+impl<'a> Fields<'a> {
+    #[inline(always)]
+    pub(crate) fn new(buffer: &'a mut FieldBuffer) -> Self {
+        Self { buffer, length: 0 }
+    }
+
+    /// Adds bytes as they are.
+    #[inline(always)]
+    pub(crate) fn raw<const N: usize>(&mut self, bytes: [u8; N]) {
+        self.buffer[self.length..self.length + N].copy_from_slice(&bytes);
+        self.length += N;
+    }
+
+    /// Adds a number, or a length.
+    #[inline(always)]
+    pub(crate) fn number(&mut self, number: u64) {
+        let (marker, width) = match number {
+            0..=250 => return self.raw([number as u8]),
+            0x1_0000_0000.. => (253, 8),
+            0x1_0000.. => (252, 4),
+            _ => (251, 2),
+        };
+        self.raw([marker]);
+        self.raw(number.to_le_bytes());
+        self.length -= 8 - width;
+    }
+
+    #[inline(always)]
+    pub(crate) fn option(&mut self, number: Option<u64>) {
+        self.raw([number.is_some().into()]);
+        if let Some(number) = number {
+            self.number(number);
+        }
+    }
+
+    /// The same as [`array`].
+    #[inline(always)]
+    pub(crate) fn array<const N: usize>(&mut self, bytes: [u8; N]) {
+        self.raw([N as u8]);
+        self.raw(bytes);
+    }
+
+    #[inline(always)]
+    pub(crate) fn append_to(self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.buffer[..self.length]);
+    }
+}
+
 /// The encoding of `value`.
 pub fn encode(value: &impl Serialize) -> Vec<u8> {
     let mut out = Vec::new();

@@ -34,6 +34,7 @@ impl TenantName {
     }
 
     /// The id of this tenant's `key`.
+    #[inline]
     pub fn id(&self, key: &[u8]) -> RecordId {
         RecordId(Blob::concat(&[&self.0, key]))
     }

@@ -25,9 +25,9 @@ pub fn canonical(text: &[u8], nulls: NullMembers) -> Option<Vec<u8>> {
     canonical_with(text, nulls, None)
 }
 
-/// A step from a value to one inside it.
+/// A segment from a value to one inside it.
 #[derive(Debug)]
-pub enum Step<'a> {
+pub enum Segment<'a> {
     /// An object's member, by its name.
     Member(Cow<'a, str>),
     /// An array's item, by its index.
@@ -35,7 +35,7 @@ pub enum Step<'a> {
 }
 
 /// Says whether the value at a path counts.
-pub type Selector<'a> = &'a dyn Fn(&[Step<'_>]) -> bool;
+pub type Selector<'a> = &'a dyn Fn(&[Segment<'_>]) -> bool;
 
 /// The same, with only those members and items that count.
 pub fn canonical_with(
@@ -55,7 +55,7 @@ struct Walk<'a> {
     nulls: NullMembers,
     counts: Option<Selector<'a>>,
     /// It is kept only for `counts`.
-    path: Vec<Step<'a>>,
+    path: Vec<Segment<'a>>,
 }
 
 impl<'a> Walk<'a> {
@@ -86,7 +86,7 @@ impl<'a> Walk<'a> {
             out.push(b'[');
             let mut index = 0;
             while !self.eat(b']') {
-                self.child(|| Step::Item(index), out, depth_left)?;
+                self.child(|| Segment::Item(index), out, depth_left)?;
                 index += 1;
             }
             out.push(b']');
@@ -108,13 +108,13 @@ impl<'a> Walk<'a> {
     /// Writes a member's or an item's value if it counts, and says whether it does.
     fn child(
         &mut self,
-        step: impl FnOnce() -> Step<'a>,
+        segment: impl FnOnce() -> Segment<'a>,
         out: &mut Vec<u8>,
         depth_left: usize,
     ) -> Option<bool> {
         let Some(counts) = self.counts else { return self.value(out, depth_left).and(Some(true)) };
         let start = out.len();
-        self.path.push(step());
+        self.path.push(segment());
         self.value(out, depth_left)?;
         let counts = counts(&self.path);
         self.path.pop();
@@ -128,8 +128,8 @@ impl<'a> Walk<'a> {
         let (mut members, mut values) = (Vec::new(), Vec::with_capacity(256));
         while !self.eat(b'}') {
             let (name, start) = (self.string()?, values.len());
-            let step = || Step::Member(String::from_utf8_lossy(&name).into_owned().into());
-            let counts = self.child(step, &mut values, depth_left)?;
+            let segment = || Segment::Member(String::from_utf8_lossy(&name).into_owned().into());
+            let counts = self.child(segment, &mut values, depth_left)?;
             if counts && (self.nulls == NullMembers::Keep || values[start..] != *b"n") {
                 members.push((name, start..values.len()));
             }

@@ -13,6 +13,7 @@ pub mod error;
 mod fingerprint;
 mod id;
 pub mod json;
+mod machine;
 mod quota;
 mod record;
 mod record_codec;
@@ -25,8 +26,8 @@ mod time;
 mod version;
 
 pub use backend::{
-    Backend, BoxFuture, Caller, Cursor, Expect, Page, Reply, Scan, Seen, Swap, Swapped, Write,
-    ready,
+    Backend, BoxFuture, Caller, Cursor, Expect, IdHash, Page, Reply, Scan, Seen, Swap, Swapped,
+    Write, ready,
 };
 pub use blob::Blob;
 pub use clock::{Clock, ManualClock, SystemClock};
@@ -35,6 +36,7 @@ pub use encrypted::{EncryptionMark, KeyId, RowValue};
 pub use error::{Error, ErrorKind, Result, Uncertain};
 pub use fingerprint::{Fingerprint, FingerprintBuilder, StoredFingerprint};
 pub use id::{RecordId, TenantName};
+pub use machine::{ClaimMachine, Next};
 pub use quota::{Quota, Usage};
 pub use record::{Extras, Record, State, Unfinished};
 pub use stats::{BackendStats, EngineStats};

@@ -17,7 +17,21 @@ pub struct Usage {
     pub abandoned: u64,
 }
 
+impl Usage {
+    /// Counts `new` in place of `old`.
+    #[inline]
+    pub fn replace(&mut self, old: Self, new: Self) {
+        let replace =
+            |count: &mut u64, old, new| *count = count.wrapping_add(new).saturating_sub(old);
+        replace(&mut self.keys, old.keys, new.keys);
+        replace(&mut self.bytes, old.bytes, new.bytes);
+        replace(&mut self.open_claims, old.open_claims, new.open_claims);
+        replace(&mut self.abandoned, old.abandoned, new.abandoned);
+    }
+}
+
 impl AddAssign for Usage {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         self.keys = self.keys.saturating_add(other.keys);
         self.bytes = self.bytes.saturating_add(other.bytes);
@@ -27,6 +41,7 @@ impl AddAssign for Usage {
 }
 
 impl SubAssign for Usage {
+    #[inline]
     fn sub_assign(&mut self, other: Self) {
         self.keys = self.keys.saturating_sub(other.keys);
         self.bytes = self.bytes.saturating_sub(other.bytes);
@@ -48,8 +63,9 @@ pub struct Quota {
 
 impl Quota {
     /// Whether it limits nothing.
+    #[inline]
     pub fn is_unlimited(&self) -> bool {
-        *self == Self::default()
+        self.keys.is_none() && self.bytes.is_none() && self.open_claims.is_none()
     }
 
     /// This quota, with the limits it leaves open taken from `fallback`.

@@ -160,6 +160,7 @@ impl Record {
     }
 
     /// What will read the result. A claim of format 1 did not say.
+    #[inline]
     pub fn result_form(&self) -> Option<ResultForm> {
         self.unfinished()
             .and_then(|work| work.origin.result_form())
@@ -167,6 +168,7 @@ impl Record {
     }
 
     /// When the key was first claimed.
+    #[inline]
     pub fn created(&self) -> Timestamp {
         self.created_at.unwrap_or(self.written_at)
     }
@@ -207,6 +209,7 @@ impl Record {
     }
 
     /// What the next attempt inherits, unless the work is finished.
+    #[inline]
     pub fn unfinished(&self) -> Option<&Unfinished> {
         match &self.state {
             State::Open { work, .. } | State::Abandoned(work) | State::TurnedAway(work) => {
@@ -229,6 +232,7 @@ impl Record {
 
     /// The TTL for the result of unfinished work. Earlier formats did not store it, but kept the
     /// record for at least that long.
+    #[inline]
     pub fn claim_ttl(&self) -> Option<Span> {
         self.unfinished()?.ttl.or(Some(self.keep).filter(|&keep| keep < Span::MAX))
     }
@@ -255,7 +259,7 @@ impl Record {
     }
 
     /// What the record counts against quotas.
-    #[inline]
+    #[inline(always)]
     pub fn usage(&self) -> Usage {
         let bytes = (self.id.key().len()
             + self.payload().len()

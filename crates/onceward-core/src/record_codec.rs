@@ -3,8 +3,12 @@
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::{Blob, Extras, KeyId, Record, Span, State, Timestamp, Token, Unfinished};
+use crate::codec::{self, Fields};
+use crate::{
+    Blob, Extras, KeyId, Record, Span, State, StoredFingerprint, Timestamp, Token, Unfinished,
+};
 
+const COMPLETED_VARIANT: u8 = 2;
 const FORMAT_3_VARIANT: u32 = 5;
 
 /// The first four variants are those of [`Format1State`].
@@ -51,6 +55,54 @@ impl Record {
     pub fn is_stored_as_format_1(&self) -> bool {
         self.extras.is_none() && self.result().is_some()
     }
+
+    /// Appends the same bytes as serde. It writes the two records of a usual request itself, a first
+    /// claim and a result, which takes a quarter of the instructions.
+    pub fn encode_into(&self, out: &mut Vec<u8>) {
+        let (buffer, id) = (&mut [0; _], self.id.as_bytes());
+        let mut fields = Fields::new(buffer);
+        match id.len() {
+            short @ 0..=250 => out.push(short as u8),
+            long => codec::encode_into(&long, out),
+        }
+        out.extend_from_slice(id);
+        fields.array(self.version.token.0);
+        fields.number(self.version.step);
+        match self.fingerprint {
+            StoredFingerprint::Unknown => fields.raw([0]),
+            StoredFingerprint::Bytes(digest) | StoredFingerprint::Parts(digest) => {
+                fields.raw([1 + u8::from(matches!(self.fingerprint, StoredFingerprint::Parts(_)))]);
+                fields.array(digest);
+            }
+            StoredFingerprint::Encrypted => fields.raw([3]),
+        }
+        fields.number(self.attempt.into());
+        fields.option(self.created_at.map(Timestamp::as_micros));
+        fields.number(self.written_at.as_micros());
+        fields.number(self.keep.as_micros());
+        match (&self.state, self.extras.as_deref()) {
+            (State::Completed(result) | State::Failed(result), None) => {
+                fields.raw([COMPLETED_VARIANT + u8::from(matches!(self.state, State::Failed(_)))]);
+                fields.number(result.len() as u64);
+                fields.append_to(out);
+                out.extend_from_slice(result);
+            }
+            (State::Open { work, claimed_at: None, lease }, None) if work.progress.is_none() => {
+                // No extras, the variant `Open`, and then no recovery point after the token.
+                fields.raw([FORMAT_3_VARIANT as u8, 0, 0]);
+                fields.array(work.origin.0);
+                fields.raw([0, work.downstream as u8]);
+                fields.option(work.ttl.map(Span::as_micros));
+                fields.raw([work.follows_doubt.into(), 0]);
+                fields.option(lease.map(Span::as_micros));
+                fields.append_to(out);
+            }
+            (state, extras) => {
+                fields.append_to(out);
+                codec::encode_into(&(FORMAT_3_VARIANT, extras, state), out);
+            }
+        }
+    }
 }
 
 impl Serialize for Record {
@@ -88,5 +140,58 @@ impl<'de> Deserialize<'de> for Record {
             StoredState::Format3(extras, state) => (state, extras.map(Into::into)),
         };
         Ok(Self { id, version, fingerprint, attempt, created_at, written_at, keep, state, extras })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Downstream, TenantName, Version};
+
+    #[test]
+    fn a_record_encodes_itself_as_serde_does() {
+        let numbers = [0, 250, 251, 0xffff, 0x1_0000, 0xffff_ffff, 0x1_0000_0000, u64::MAX];
+        let fingerprints = [
+            StoredFingerprint::Unknown,
+            StoredFingerprint::Bytes([1; 32]),
+            StoredFingerprint::Parts([2; 32]),
+            StoredFingerprint::Encrypted,
+        ];
+        for (case, number) in (0..1024).flat_map(|case| numbers.map(|number| (case, number))) {
+            let (has, bytes) = (|bit: usize| case >> bit & 1 == 1, vec![7; number as usize % 997]);
+            let (time, span) = (Timestamp::from_micros(number), Span::from_micros(number));
+            let work = Unfinished {
+                origin: Token([3; 16]),
+                progress: has(0).then(|| bytes[..].into()),
+                downstream: if has(1) { Downstream::DerivedFromId } else { Downstream::Derived },
+                ttl: has(2).then_some(span),
+                follows_doubt: has(3),
+            };
+            let (claimed_at, lease) = (has(4).then_some(time), has(5).then_some(span));
+            let states = [
+                State::Open { work: work.clone(), claimed_at, lease },
+                State::Abandoned(work),
+                State::Completed(bytes[..].into()),
+                State::Failed(bytes[..].into()),
+                State::Forgotten,
+            ];
+            for state in states {
+                let record = Record {
+                    id: TenantName::new("shop").unwrap().id(&bytes),
+                    version: Version { token: Token([4; 16]), step: number },
+                    fingerprint: fingerprints[case >> 8],
+                    attempt: number as u32,
+                    created_at: has(6).then_some(time),
+                    written_at: time,
+                    keep: span,
+                    state,
+                    extras: has(7)
+                        .then(|| Extras { is_reported: true, ..Extras::default() }.into()),
+                };
+                let mut encoded = Vec::new();
+                record.encode_into(&mut encoded);
+                assert_eq!(encoded, codec::encode(&record), "{record:?}");
+            }
+        }
     }
 }

@@ -41,3 +41,11 @@ pub struct EngineStats {
     /// How far the wall clock has stepped ahead of the store's time.
     pub clock_lag: Duration,
 }
+
+impl EngineStats {
+    /// Adds a sync of the journal that took this long.
+    pub fn count_sync(&mut self, took: Duration) {
+        self.syncs += 1;
+        self.sync_time += took;
+    }
+}

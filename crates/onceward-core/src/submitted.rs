@@ -24,18 +24,19 @@ impl From<Ticket> for Wait {
 }
 
 /// A swap on its way. Dropping this cancels nothing.
-pub struct Submitted(Fate);
+pub struct Submitted(Decision);
 
-enum Fate {
+enum Decision {
     /// `None` once it was revealed.
-    Decided(Option<Swapped>, Wait),
-    Undecided(Reply<Swapped>),
+    Made(Option<Swapped>, Wait),
+    Pending(Reply<Swapped>),
 }
 
 impl Submitted {
     /// For an answer that only waits for a sync. Unlike a [`Reply`], it allocates nothing.
+    #[inline(always)]
     pub fn decided(swapped: Swapped, ticket: Ticket) -> Self {
-        Self(Fate::Decided(Some(swapped), ticket.into()))
+        Self(Decision::Made(Some(swapped), ticket.into()))
     }
 
     /// Resolves to the answer of `backend`, which must be the one that took the swap.
@@ -44,15 +45,15 @@ impl Submitted {
     }
 
     /// The same, for a future that owns its way to the backend.
-    #[inline]
+    #[inline(always)]
     pub fn poll(
         &mut self,
         backend: &dyn Backend,
         context: &mut Context<'_>,
     ) -> Poll<Result<Swapped>> {
         let (swapped, wait) = match &mut self.0 {
-            Fate::Decided(swapped, wait) => (swapped, wait),
-            Fate::Undecided(reply) => return reply.as_mut().poll(context),
+            Decision::Made(swapped, wait) => (swapped, wait),
+            Decision::Pending(reply) => return reply.as_mut().poll(context),
         };
         let durable = ready!(backend.poll_durable(wait, context));
         Poll::Ready(match (durable, swapped.take().expect("not polled after its end")) {
@@ -65,6 +66,6 @@ impl Submitted {
 
 impl From<Reply<Swapped>> for Submitted {
     fn from(reply: Reply<Swapped>) -> Self {
-        Self(Fate::Undecided(Box::pin(crate::callback::with_contained_waker(reply))))
+        Self(Decision::Pending(Box::pin(crate::callback::with_contained_waker(reply))))
     }
 }

@@ -59,6 +59,7 @@ impl Span {
     pub const MAX: Self = Self(36_525 * 86_400 * 1_000_000);
 
     /// Checks a caller's TTL or lease. `what` names it in the error.
+    #[inline]
     pub fn checked(what: &str, duration: Duration) -> Result<Self> {
         let span = Self::from(duration);
         if span.0 == 0 || span > Self::MAX {

@@ -48,6 +48,12 @@ impl Token {
         self.0[Self::FORMAT_2.0] & Self::FORMAT_2.1 == 0
     }
 
+    /// The same token, for a write that keeps the fingerprint of a record that `earlier` wrote, and
+    /// so the rules by which it was made.
+    pub fn after(self, earlier: Self) -> Self {
+        if earlier.may_be_format_1() { self.as_format_1() } else { self }
+    }
+
     /// The same token, for a record whose fingerprint comes from elsewhere.
     pub fn as_format_1(mut self) -> Self {
         self.0[Self::FORMAT_2.0] &= !Self::FORMAT_2.1;
@@ -55,12 +61,14 @@ impl Token {
     }
 
     /// The same token, for a claim whose result will have this form.
+    #[inline]
     pub fn with_result_form(mut self, form: Option<ResultForm>) -> Self {
         self.0[Self::FORMAT_2.0] |= form.map_or(0, |form| form as u8) << Self::FORM_SHIFT;
         self
     }
 
     /// The form that [`with_result_form`](Self::with_result_form) gave it.
+    #[inline]
     pub fn result_form(self) -> Option<ResultForm> {
         // An import of format 1 made up tokens with no id and a random sequence number.
         if self.may_be_format_1() || self.0[..8] == [0; 8] {
@@ -114,6 +122,7 @@ impl TokenMint {
     }
 
     /// A token that no mint has given before.
+    #[inline]
     pub fn mint(&self) -> Token {
         let sequence = self.sequence.fetch_add(1, Ordering::Relaxed);
         Token((u128::from(self.open_id) << 64 | u128::from(sequence)).to_be_bytes())

@@ -35,7 +35,7 @@ mod upkeep;
 
 pub use base::config::{Config, Durability, Opening, Threads};
 pub use catalog::hush_redb_panics;
-pub use engine::{Engine, Step};
+pub use engine::{Engine, Task};
 pub use format::{FORMAT_VERSION, decode_untrusted};
 pub use open::format_version;
 pub use open::layout::is_foreign;

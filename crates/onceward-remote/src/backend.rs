@@ -1,7 +1,8 @@
 //! Connects to a server, and offers it to a store as a [`Backend`].
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, SystemTime};
 
 use futures_timer::Delay;
@@ -9,9 +10,9 @@ use futures_util::{StreamExt, stream};
 use onceward::{Op, Store, internal};
 use onceward_core::callback::{contain, with_contained_waker};
 use onceward_core::{
-    Backend, BackendStats, BoxFuture, Caller, EncryptionMark, Error, ErrorKind, Page, Record,
-    RecordId, Reply, Result, Scan, Seen, Span, Submitted, Swap, TenantName, Timestamp, Usage,
-    ready,
+    Backend, BackendStats, BoxFuture, Caller, EncryptionMark, Error, ErrorKind, IdHash, Page,
+    Record, RecordId, Reply, Result, Scan, Seen, Span, Submitted, Swap, TenantName, Timestamp,
+    Usage, ready,
 };
 
 use crate::client::Client;
@@ -100,8 +101,16 @@ impl<S: Server> Backend for Remote<S> {
         })
     }
 
-    fn swap(&self, swap: Swap, _: Caller) -> Submitted {
-        if self.0.closed.load(SeqCst) { closed() } else { self.0.submit(swap) }.into()
+    fn hash(&self, id: &RecordId) -> IdHash {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        IdHash(HASHER.hash_one(id))
+    }
+
+    fn write(&self, swaps: &mut [Swap], _: Caller, submitted: &mut dyn FnMut(Submitted)) {
+        for swap in swaps {
+            let is_closed = self.0.closed.load(SeqCst);
+            submitted(if is_closed { closed() } else { self.0.submit(swap.clone()) }.into());
+        }
     }
 
     fn scan(&self, scan: Scan) -> Reply<Page> {

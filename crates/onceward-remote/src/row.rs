@@ -4,7 +4,7 @@ use onceward_core::{
     Error, ErrorKind, Record, RecordId, Result, Span, State, Timestamp, Usage, Version, Write,
     codec,
 };
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 /// A row names the format of its record, so that an earlier release refuses one that it cannot read.
 const FIRST_VERSION: u8 = 1;
@@ -47,7 +47,7 @@ impl Row {
             if record.is_stored_as_format_1() { FIRST_VERSION } else { VERSION },
         );
         codec::encode_into(record, &mut body);
-        let checksum = xxh3_64(&body[HEAD_BYTES..]);
+        let checksum = XxHash3_64::oneshot(&body[HEAD_BYTES..]);
         body[1..HEAD_BYTES].copy_from_slice(&checksum.to_le_bytes());
         body.drain(HEAD_BYTES..HEAD_BYTES + codec::encode(&record.id).len());
         let kept_for = held_for.unwrap_or_default().as_micros() + record.keep.as_micros();
@@ -70,7 +70,7 @@ pub fn read_record(id: &RecordId, written_at: Timestamp, body: &[u8]) -> Result<
     let ([version, checksum @ ..], rest) =
         body.split_first_chunk::<HEAD_BYTES>().ok_or_else(damaged)?;
     let encoded = [&codec::encode(id), rest].concat();
-    if xxh3_64(&encoded).to_le_bytes() != *checksum || *version < FIRST_VERSION {
+    if XxHash3_64::oneshot(&encoded).to_le_bytes() != *checksum || *version < FIRST_VERSION {
         return Err(damaged());
     }
     if *version > VERSION {

@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
 use onceward::{ErrorKind, ManualClock, Record, Resolution, Result, Store, internal};
-use onceward_engine::{Config, FORMAT_VERSION, Progress, Step, Threads, format_version};
+use onceward_engine::{Config, FORMAT_VERSION, Progress, Task, Threads, format_version};
 
 use crate::damage::finish;
 use crate::disk::{Fault, SimDisk};
@@ -362,6 +362,6 @@ where
         if let Poll::Ready(result) = crate::poll_once(&mut call) {
             return result;
         }
-        let _ = (engine.step(Step::Deferred), engine.step(Step::Flush));
+        let _ = (engine.run(Task::Deferred), engine.run(Task::Flush));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward::{Error, ErrorKind, Result, Status, Store, internal};
-use onceward_engine::{Progress, Salvaged, Step, Threads, hush_redb_panics, salvage};
+use onceward_engine::{Progress, Salvaged, Task, Threads, hush_redb_panics, salvage};
 
 use crate::dice::Dice;
 use crate::disk::SimDisk;
@@ -47,17 +47,17 @@ pub enum Verdict {
 }
 
 /// Drives a call on a store without threads to its end.
-pub fn finish<T>(
+pub fn finish<T, E: From<onceward::Error>>(
     store: &Store,
-    call: impl IntoFuture<Output = Result<T>, IntoFuture: Unpin>,
-) -> Result<T> {
+    call: impl IntoFuture<Output = Result<T, E>, IntoFuture: Unpin>,
+) -> Result<T, E> {
     let (mut call, engine) = (call.into_future(), internal::engine(store)?);
     for _ in 0..8 {
         if let std::task::Poll::Ready(result) = poll_once(&mut call) {
             return result;
         }
         // A failed step also fails the call.
-        let _ = (engine.step(Step::Deferred), engine.step(Step::Flush));
+        let _ = (engine.run(Task::Deferred), engine.run(Task::Flush));
     }
     panic!("a call hangs");
 }
@@ -77,8 +77,8 @@ impl Specimen {
             if third == 2 && ending == Ending::Killed {
                 let engine = internal::engine(&store).expect("embedded");
                 engine
-                    .step(Step::Flush)
-                    .and_then(|()| engine.step(Step::Seal))
+                    .run(Task::Flush)
+                    .and_then(|()| engine.run(Task::Seal))
                     .expect("a healthy store");
                 specimen.disk.kill();
             }
@@ -114,7 +114,7 @@ impl Specimen {
             // Damage to redb's allocator would show only once pages are reused.
             let wrote = (0..6).try_for_each(|key| write_key(&store, 1000 + round * 6 + key));
             if wrote
-                .and_then(|()| internal::engine(&store)?.step(Step::Sweep))
+                .and_then(|()| internal::engine(&store)?.run(Task::Sweep))
                 .map_err(is_damage)
                 .is_err()
             {

@@ -111,9 +111,15 @@ impl View {
 pub struct Key {
     view: Option<View>,
     holder: Option<(Ask, Option<SystemTime>)>,
+    writes: u64,
 }
 
 impl Key {
+    /// How often a caller has changed it.
+    pub fn writes(&self) -> u64 {
+        self.writes
+    }
+
     /// Lets time do its work.
     fn at(&mut self, now: SystemTime) {
         if let Some((_, Some(lease_end))) =
@@ -163,6 +169,7 @@ impl Key {
             ttl,
         });
         self.holder = Some((ask, ask.lease.map(|lease| now + lease)));
+        self.writes += 1;
         Heard::Owner(attempt, progress)
     }
 
@@ -183,20 +190,24 @@ impl Key {
             Deed::Progress(_) | Deed::Renew => {
                 self.holder = Some((ask, ask.lease.map(|lease| now + lease)))
             }
-            Deed::Release if view.attempt == 1 && view.bytes.is_none() => *self = Self::default(),
+            Deed::Release if view.attempt == 1 && view.bytes.is_none() => {
+                (self.view, self.holder) = (None, None)
+            }
             Deed::Release | Deed::Vanish => self.settle(Status::Abandoned, now + ABANDONED_TTL),
         }
+        self.writes += 1;
         true
     }
 
     /// Has an operator settle it: with a success, or by forgetting it.
     pub fn resolve(&mut self, result: Option<Vec<u8>>, now: SystemTime) {
+        self.writes += 1;
         match (result, &mut self.view) {
             (Some(bytes), Some(view)) => {
                 view.bytes = Some(bytes);
                 self.finish(Status::Completed, now);
             }
-            _ => *self = Self::default(),
+            _ => (self.view, self.holder) = (None, None),
         }
     }
 

@@ -30,8 +30,9 @@ pub fn recovered(outcome: Result<Outcome>) -> Claim {
     }
 }
 
-/// Polls once, with a waker that does nothing.
+/// Polls once, with a waker that does nothing. The call does not stop just to let other tasks run.
 pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
+    onceward::internal::postpone_yield(usize::MAX / 2);
     Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
 }
 

@@ -41,14 +41,14 @@ struct Event<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Fate {
+enum Handled {
     Executed,
     Replayed,
     Mismatched,
     Failed,
 }
 
-fn handle(store: &Store, line: &[u8]) -> Result<Fate, Box<dyn Error>> {
+fn handle(store: &Store, line: &[u8]) -> Result<Handled, Box<dyn Error>> {
     let event: Event = serde_json::from_slice(line)?;
     let id = match event.id {
         Value::String(id) => id,
@@ -66,8 +66,8 @@ fn handle(store: &Store, line: &[u8]) -> Result<Fate, Box<dyn Error>> {
         .wait(Duration::from_secs(60))
         .blocking()
     {
-        Ok(ran) => Ok(if ran.replayed { Fate::Replayed } else { Fate::Executed }),
-        Err(RunError::Mismatch(_)) => Ok(Fate::Mismatched),
+        Ok(ran) => Ok(if ran.replayed { Handled::Replayed } else { Handled::Executed }),
+        Err(RunError::Mismatch(_)) => Ok(Handled::Mismatched),
         Err(error) => Err(error.into()),
     }
 }
@@ -83,20 +83,20 @@ fn consume(
         for (lines, counts) in std::iter::repeat_n((lines, &counts), workers) {
             scope.spawn(move || {
                 for (number, line) in lines {
-                    let fate = handle(store, &line).unwrap_or_else(|error| {
+                    let handled = handle(store, &line).unwrap_or_else(|error| {
                         eprintln!(
                             "line {number}: {}",
                             error.to_string().replace(" at line 1 ", " at ")
                         );
-                        Fate::Failed
+                        Handled::Failed
                     });
                     if workers == 1 {
                         println!(
-                            "{fate:?}: {}",
+                            "{handled:?}: {}",
                             line.escape_ascii().to_string().replace("\\\"", "\"")
                         );
                     }
-                    counts[fate as usize].fetch_add(1, Relaxed);
+                    counts[handled as usize].fetch_add(1, Relaxed);
                 }
             });
         }

@@ -42,46 +42,47 @@
 //! 5. **Damage is an error**, never a missing key or a wrong result.
 //! 6. **Tenants are apart.** They cannot see each other, and quotas bound each one.
 
-mod admin;
-mod builder;
+mod api;
+mod base;
 mod claim;
-mod downstream;
-mod encryption;
-mod fork;
-#[doc(hidden)]
-pub mod internal;
-mod limits;
-mod op;
-mod policy;
-mod progress;
+mod codec;
 mod reconciler;
 mod records;
 mod run;
-mod shutdown;
-mod stats;
-mod store;
+mod state;
 mod tables;
-mod telemetry;
-mod tenant;
 
-pub use builder::{Builder, Durability};
-pub use claim::{
-    Atomic, AtomicOp, Attempt, Busy, Claim, ClaimManyOp, ClaimOp, Mismatch, Outcome,
-    SqlTransaction, Stored,
-};
-pub use downstream::DownstreamKeys;
+pub use api::builder::{Builder, Durability};
+pub use api::close::CloseOp;
+#[doc(hidden)]
+pub use api::internal;
+pub use api::store::Store;
+pub use api::tenant::Tenant;
+pub use base::downstream::DownstreamKeys;
+pub use base::op::Op;
+pub use base::policy::{Policy, Quota};
+pub use base::stats::{Stats, Usage};
+pub use claim::attempt::Attempt;
+pub use claim::batch_op::ClaimManyOp;
+pub use claim::guard::Claim;
+pub use claim::outcome::{Busy, Mismatch, Outcome, Stored};
+pub use claim::request::ClaimOp;
+pub use claim::sql::SqlTransaction;
 #[cfg(feature = "encryption")]
-pub use encryption::Keyring;
+pub use codec::encryption::Keyring;
+pub use codec::record::{Record, Status, StepRecord, StepStatus};
 pub use onceward_core::{Error, ErrorKind, Fingerprint, FingerprintBuilder, ManualClock, Result};
-pub use op::Op;
-pub use policy::{Policy, Quota};
 pub use reconciler::{Reconciler, Work};
-pub use records::{
-    Cursor, Imported, Page, Purged, Record, Resolution, Status, StepRecord, StepStatus,
-};
-pub use run::{Failure, FailureKind, Ran, Refusal, RunError, RunManyOp, RunOp};
-pub use shutdown::CloseOp;
-pub use stats::{Stats, Usage};
-pub use store::Store;
-pub use tables::{CompleteWithOp, KeyRange, Table, Transaction};
-pub use tenant::Tenant;
+pub use records::import::Imported;
+pub use records::listing::{Cursor, Page};
+pub use records::purge::Purged;
+pub use records::resolve::Resolution;
+pub use run::failure::{Failure, FailureKind};
+pub use run::many::RunManyOp;
+pub use run::one::RunOp;
+pub use run::outcome::{Ran, Refusal, RunError};
+pub use tables::atomic::{Atomic, AtomicOp};
+pub use tables::complete_with::CompleteWithOp;
+pub use tables::range::KeyRange;
+pub use tables::table::Table;
+pub use tables::transaction::Transaction;

@@ -97,13 +97,6 @@ fn verify_fails_on_each_kind_of_damage_and_salvage_says_what_is_lost() {
 fn compacting_gives_space_back_and_leaves_no_purged_bytes() {
     let scene = Scene::new();
     fill(&scene.open(Store::builder()).tenant("gone").unwrap(), 0..4000, &b"private ".repeat(400));
-    let left_by_format_1 = scene.path(".onceward-compactAbc123");
-    fs::create_dir(&left_by_format_1).unwrap();
-    fs::write(left_by_format_1.join("archive"), "private ").unwrap();
-    fs::File::open(&left_by_format_1)
-        .unwrap()
-        .set_modified(std::time::SystemTime::now() - HOUR)
-        .unwrap();
     tool([&"purge", &scene.store, &"gone", &"-y", &"--json"]).json();
     let compacted = &tool([&"compact", &scene.store, &"-y", &"--json"]).json()[0];
     assert!(

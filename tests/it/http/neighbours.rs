@@ -39,7 +39,7 @@ async fn two_layers_that_disagree_about_one_key_are_refused_before_the_handler()
         |layer| layer.ttl(HOUR),
         |layer| layer.lease(HOUR),
         |layer| layer.resume(),
-        |layer| layer.fingerprint_fields(|name| name != "note"),
+        |layer| layer.fingerprint_without(["/note"]),
         |layer| layer.classify(|_| onceward_http::Disposition::Abandon),
         |_| layer().ttl(MINUTE),
     ];

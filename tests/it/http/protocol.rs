@@ -140,7 +140,6 @@ fn cases() -> Vec<Case> {
         case("a tenant hook that panics", |_| IdempotencyLayer::new(Store::in_memory().unwrap(), |_| panic!()), [(to("/"), "", broken())]),
         case("an optional-key hook that panics", |it| it.key_optional_if(|_| panic!()), [(keyless(), "", broken())]),
         case("a fingerprint hook that panics", |it| it.fingerprint(|_, _| panic!()), [(to("/"), "", broken())]),
-        case("a field hook that panics", |it| it.fingerprint_fields(|_| panic!()), [(json(), r#"{"a":1}"#, broken())]),
         case("a renderer that panics", |it| it.render_problems(|_, _| panic!()), [
             (keyless(), "", broken()), (to("/panic-once"), "", unknown()),
         ]),

@@ -184,8 +184,7 @@ async fn what_clients_vary_between_retries_does_not_count() {
 #[tokio::test(flavor = "multi_thread")]
 async fn hooks_select_fields_or_supply_the_fingerprint() {
     for version in VERSIONS {
-        let (client, _) =
-            serve(version, layer().fingerprint_fields(|name| name != "note"), numbered).await;
+        let (client, _) = serve(version, layer().fingerprint_without(["/note"]), numbered).await;
         let json =
             async |body| client.send(post("/", "json").header("content-type", JSON), body).await;
         let first = json(r#"{"note":1,"item":{"note":1}}"#).await;

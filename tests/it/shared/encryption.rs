@@ -100,7 +100,7 @@ fn a_running_replica_without_keys_finds_out_that_the_store_has_begun_to_encrypt(
 async fn only_a_row_that_uses_something_new_has_a_new_body_version() {
     let defaults = Store::builder;
     for (builder, version) in
-        [(defaults(), 1), (defaults().labels(true), 3), (with_key(EARLIER), 3)]
+        [(defaults().labels(false), 1), (defaults(), 3), (with_key(EARLIER), 3)]
     {
         let name = namespace();
         let tenant = Server::Postgres.open(&name, builder).tenant("shop").unwrap();

@@ -1,17 +1,15 @@
 //! `compact`: rewrites a store in its own directory, with only what is live.
 
-use std::path::Path;
-use std::time::Duration;
-use std::{fs, io};
+use std::io;
 
 use onceward_engine::Config;
-use onceward_engine::fs::{Directory, OsDirectory};
+use onceward_engine::fs::Directory;
 use serde_json::json;
 
-use crate::failure::{Exit, Failure, Result};
+use crate::failure::{Exit, Result};
 use crate::location::Location;
 use crate::target::{Access, Target, files_to_write};
-use crate::terminal::{Progress, Terminal, note};
+use crate::terminal::{Progress, Terminal};
 
 pub(super) fn compact(location: &Location, terminal: &Terminal) -> Result<()> {
     let (dir, store) = (&*location.store, files_to_write(location));
@@ -36,36 +34,9 @@ pub(super) fn compact(location: &Location, terminal: &Terminal) -> Result<()> {
         Config::default(),
         &Progress::new("copying").for_engine(),
     )?;
-    remove_format_1_copies(dir)
-        .map_err(|error| Failure::of_file("remove old copies beside", dir, error))?;
     terminal.show(vec![
         ("records", json!(compacted.records)),
         ("bytes_before", json!(compacted.bytes_before)),
         ("bytes_after", json!(compacted.bytes_after)),
     ])
-}
-
-/// Format 1 compacted into a hidden directory beside the store, and left it there if it was killed.
-fn remove_format_1_copies(dir: &Path) -> io::Result<()> {
-    let Ok(neighbours) = fs::read_dir(dir.join("..")) else { return Ok(()) };
-    for neighbour in neighbours {
-        let (neighbour, prefix) = (neighbour?, b".onceward-compact");
-        if !neighbour.file_name().as_encoded_bytes().starts_with(prefix) {
-            continue;
-        }
-        // One that is in use is locked, except for a moment after it has changed.
-        let is_old = neighbour
-            .metadata()?
-            .modified()?
-            .elapsed()
-            .is_ok_and(|age| age > Duration::from_secs(60));
-        match OsDirectory::new(neighbour.path()).try_lock() {
-            Ok(_lock) if is_old => fs::remove_dir_all(neighbour.path())?,
-            _ => note(&format!(
-                "{:?} may hold erased data, and may be in use: compact again later",
-                neighbour.path()
-            )),
-        }
-    }
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The state machine, as pure functions. Every backend runs under these rules.
+//! What a claim and its owner may write, as pure functions. Every backend runs under these rules.
 
 mod doubt;
 
@@ -18,6 +18,9 @@ pub struct Request {
     pub id: RecordId,
     /// The request that the key is used for.
     pub fingerprint: Fingerprint,
+    /// The fingerprint that the same request had in format 1, whose rules took some different
+    /// requests for one. It counts only for a record of that format.
+    pub format_1_fingerprint: Option<Fingerprint>,
     /// How long the claim holds without renewal.
     pub lease: Option<Span>,
     /// How long the result is kept, unless an earlier attempt asked for longer.
@@ -81,19 +84,14 @@ pub enum Action {
     Continue(Option<Span>, Option<Blob>),
 }
 
-/// Judges a decrypted record that has not expired. `format_1` gives the fingerprint that the same
-/// request had in format 1, which took some different requests for one.
+/// Judges a decrypted record that has not expired.
 #[inline]
-pub fn judge(
-    record: &Record,
-    now: Timestamp,
-    request: &Request,
-    format_1: impl FnOnce() -> Option<Fingerprint>,
-) -> Verdict {
+pub fn judge(record: &Record, now: Timestamp, request: &Request) -> Verdict {
     use Takeover::{Always, Never, Redelivered, RedeliveredOrInDoubt};
     let matches = |fingerprint| record.fingerprint.matches(fingerprint);
     let is_same_request = matches(request.fingerprint)
-        || record.version.token.may_be_format_1() && format_1().is_some_and(matches);
+        || record.version.token.may_be_format_1()
+            && request.format_1_fingerprint.is_some_and(matches);
     let own_type = request.extras.as_ref().and_then(|extras| extras.request_type.as_deref());
     match (&record.state, request.takeover) {
         (State::Forgotten, _) => Verdict::Available,
@@ -119,59 +117,79 @@ pub fn judge(
 
 /// The record that makes `owner` the owner, of a new key or in place of `replaced`, and its
 /// condition.
-#[inline]
 pub fn claim(request: &Request, owner: Token, replaced: Option<&Record>) -> (Expect, Record) {
-    let earlier = replaced.and_then(|record| Some((record, record.unfinished()?)));
-    let work = match earlier {
-        // A retry with a shorter TTL shortens neither the result's life nor the doubt's.
-        Some((record, work)) => Unfinished {
-            ttl: record.claim_ttl().max(Some(request.ttl)),
-            follows_doubt: record.is_unsettled(),
-            ..work.clone()
-        },
-        None => Unfinished {
-            origin: owner,
-            progress: None,
-            downstream: match (replaced, request.downstream, request.takeover) {
-                (Some(_), ..) => Downstream::AfterForget,
-                (
-                    _,
-                    Downstream::Derived,
-                    Takeover::Redelivered | Takeover::RedeliveredOrInDoubt,
-                ) => Downstream::DerivedFromId,
-                (_, downstream, _) => downstream,
-            },
-            ttl: Some(request.ttl),
-            follows_doubt: false,
-        },
+    match replaced {
+        None => (Expect::Vacant, first_claim(request, owner)),
+        Some(replaced) => {
+            (Expect::Version(replaced.version), later_claim(request, owner, replaced))
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn first_claim(request: &Request, owner: Token) -> Record {
+    let downstream = match (request.downstream, request.takeover) {
+        (Downstream::Derived, Takeover::Redelivered | Takeover::RedeliveredOrInDoubt) => {
+            Downstream::DerivedFromId
+        }
+        (downstream, _) => downstream,
     };
-    let earlier = earlier.map(|(record, _)| record);
-    let mut record = Record {
+    let ttl = Some(request.ttl);
+    let work = Unfinished { origin: owner, progress: None, downstream, ttl, follows_doubt: false };
+    Record {
         id: request.id.clone(),
         version: Version::first(owner),
         fingerprint: request.fingerprint.into(),
-        attempt: earlier.map_or(1, |earlier| earlier.attempt.saturating_add(1)),
-        created_at: earlier.map(Record::created),
+        attempt: 1,
+        created_at: None,
         written_at: Timestamp::default(),
-        keep: request.keep_abandoned.max(earlier.map(|earlier| earlier.keep).unwrap_or_default()),
+        keep: request.keep_abandoned,
         state: State::Open { work, claimed_at: None, lease: request.lease },
         extras: request.extras.clone(),
-    };
-    if let Some(earlier) = earlier {
-        let old = earlier.extras.as_deref().cloned().unwrap_or_default();
-        record = record.with_extras(|new| {
-            new.request = new.request.take().or(old.request);
-            new.label = new.label.take().or(old.label);
-            new.request_type = new.request_type.take().or(old.request_type);
-            new.downstream_scope = old.downstream_scope;
-        });
     }
-    (replaced.map_or(Expect::Vacant, |replaced| Expect::Version(replaced.version)), record)
+}
+
+pub(crate) fn later_claim(request: &Request, owner: Token, replaced: &Record) -> Record {
+    let mut record = first_claim(request, owner);
+    let State::Open { work, .. } = &mut record.state else { return record };
+    let Some(earlier) = replaced.unfinished() else {
+        work.downstream = Downstream::AfterForget;
+        return record;
+    };
+    // A retry with a shorter TTL shortens neither the result's life nor the doubt's.
+    let ttl = replaced.claim_ttl().max(Some(request.ttl));
+    *work = Unfinished { ttl, follows_doubt: replaced.is_unsettled(), ..earlier.clone() };
+    record.keep = record.keep.max(replaced.keep);
+    record.attempt = replaced.attempt.saturating_add(1);
+    record.created_at = Some(replaced.created());
+    let old = replaced.extras.as_deref().cloned().unwrap_or_default();
+    record.with_extras(|new| {
+        new.request = new.request.take().or(old.request);
+        new.label = new.label.take().or(old.label);
+        new.request_type = new.request_type.take().or(old.request_type);
+        new.downstream_scope = old.downstream_scope;
+    })
 }
 
 /// The write that carries out `action` on an unfinished record, as `version`.
-#[inline]
+#[inline(always)]
 pub fn act(record: &Record, version: Version, action: Action) -> Write {
+    match action {
+        Action::Complete(result, ttl) if record.extras.is_none() => {
+            Write::Put(successor(record, version, State::Completed(result), ttl))
+        }
+        action => act_otherwise(record, version, action),
+    }
+}
+
+#[inline(always)]
+fn successor(record: &Record, version: Version, state: State, keep: Span) -> Record {
+    let (id, created_at, extras) =
+        (record.id.clone(), Some(record.created()), record.extras.clone());
+    Record { id, version, created_at, keep, state, extras, ..*record }
+}
+
+fn act_otherwise(record: &Record, version: Version, action: Action) -> Write {
     let mut work =
         record.unfinished().cloned().unwrap_or_else(|| Unfinished::foreign(version.token, None));
     let (state, keep) = match action {
@@ -195,9 +213,7 @@ pub fn act(record: &Record, version: Version, action: Action) -> Write {
             (State::Open { work, claimed_at: record.claimed(), lease }, record.keep)
         }
     };
-    let (id, created_at, extras) =
-        (record.id.clone(), Some(record.created()), record.extras.clone());
-    let next = Record { id, version, created_at, keep, state, extras, ..*record };
+    let next = successor(record, version, state, keep);
     let serves_the_work = |extras: &Arc<Extras>| {
         extras.request.is_some() || extras.is_reported || extras.downstream_scope.is_some()
     };

@@ -17,6 +17,7 @@ fn request() -> Request {
     let id = TenantName::new("shop").unwrap().id(b"key");
     Request {
         id,
+        format_1_fingerprint: None,
         fingerprint: Fingerprint::of("pay"),
         lease: Some(LEASE),
         ttl: TTL,
@@ -55,8 +56,8 @@ fn each_state_has_its_verdict_and_another_request_is_always_a_mismatch() {
         (after(&open(), Action::Complete(blob("yes"), TTL)).unwrap(), 105, Verdict::Completed),
         (after(&open(), Action::Fail(blob("no"), TTL)).unwrap(), 105, Verdict::Failed),
     ] {
-        assert_eq!(judge(&record, at(now), &request(), || None), verdict);
-        assert_eq!(judge(&record, at(now), &asking("other"), || None), Verdict::Mismatch);
+        assert_eq!(judge(&record, at(now), &request()), verdict);
+        assert_eq!(judge(&record, at(now), &asking("other")), Verdict::Mismatch);
     }
 }
 
@@ -64,7 +65,8 @@ fn each_state_has_its_verdict_and_another_request_is_always_a_mismatch() {
 fn a_format_1_fingerprint_matches_only_a_record_that_may_be_of_format_1() {
     let old = Record { version: Version::first(token(1).as_format_1()), ..open() };
     let verdict = |record, format_1| {
-        judge(record, at(100), &asking("new"), || Some(Fingerprint::of(format_1)))
+        let format_1_fingerprint = Some(Fingerprint::of(format_1));
+        judge(record, at(100), &Request { format_1_fingerprint, ..asking("new") })
     };
     assert_eq!(verdict(&old, "pay"), Verdict::Busy);
     assert_eq!(verdict(&old, "other"), Verdict::Mismatch);
@@ -155,8 +157,7 @@ fn each_kind_of_caller_takes_over_only_what_it_may() {
         (after(&begun, Action::TurnAway(TTL)).unwrap(), asking("other"), [Mismatch; 4]),
         (forgotten, asking("other"), [Available; 4]),
     ] {
-        let verdict =
-            |takeover| judge(&record, at(105), &Request { takeover, ..request.clone() }, || None);
+        let verdict = |takeover| judge(&record, at(105), &Request { takeover, ..request.clone() });
         assert_eq!([Never, Redelivered, RedeliveredOrInDoubt, Always].map(verdict), expected);
     }
 }

@@ -163,11 +163,12 @@ impl Appender {
                 // A row expires as one, so this bounds how long an expired record counts against a quota.
                 let spread_micros = (record.expires_at.since(now).as_micros() / 128).max(1_000_000);
                 row_ends_at = Some(record.expires_at + Span::from_micros(spread_micros));
+                let in_time = rest.partition_point(|it| Some(it.expires_at) <= row_ends_at);
                 rows.push(DirectoryRow {
                     start: location,
                     expires_at: now,
                     tenants: Vec::new(),
-                    entries: Vec::new(),
+                    entries: Vec::with_capacity(in_time.min(DirectoryRow::ENTRIES_MAX)),
                 });
             }
             list(rows.last_mut().ok_or_else(|| broken("a record has a row"))?, record, location)?;

@@ -41,6 +41,7 @@ impl StoreClock {
         }
     }
 
+    #[inline]
     pub(crate) fn now(&self) -> Timestamp {
         let elapsed = self.source.elapsed().as_micros();
         self.opened_at
@@ -48,21 +49,32 @@ impl StoreClock {
     }
 
     /// Has `save` write the lead, if the wall clock has stepped. `now` is a recent reading.
+    #[inline]
     pub(crate) fn save_step<E>(
         &self,
         now: Timestamp,
         save: impl FnOnce(Span) -> Result<(), E>,
     ) -> Result<(), E> {
         let lead = |wall: Timestamp, now| wall.since(now).max(self.lead_at_opening).as_micros();
-        let saved = || self.saved_lead_micros.load(Ordering::Acquire);
-        if lead(self.source.wall(), now).abs_diff(saved()) < STEP_MICROS_MIN {
+        let saved = self.saved_lead_micros.load(Ordering::Acquire);
+        if lead(self.source.rough_wall(), now).abs_diff(saved) < STEP_MICROS_MIN {
             return Ok(());
         }
-        let _turn = self.saving_turn.lock();
+        self.save_lead(lead, save)
+    }
+
+    #[cold]
+    fn save_lead<E>(
+        &self,
+        lead: impl Fn(Timestamp, Timestamp) -> u64,
+        save: impl FnOnce(Span) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (_turn, saved) =
+            (self.saving_turn.lock(), self.saved_lead_micros.load(Ordering::Acquire));
         // A thread that was held up between two readings must not take the delay for a step.
         let (before, wall, after) = (self.now(), self.source.wall(), self.now());
         let (least, most) = (lead(wall, after), lead(wall, before));
-        if saved().clamp(least, most).abs_diff(saved()) >= STEP_MICROS_MIN {
+        if saved.clamp(least, most).abs_diff(saved) >= STEP_MICROS_MIN {
             save(Span::from_micros(most))?;
             self.saved_lead_micros.store(most, Ordering::Release);
         }
@@ -101,8 +113,11 @@ impl StoreClock {
     }
 
     /// Puts a caller's write into the store's time.
+    #[inline]
     pub(crate) fn move_from_calendar(&self, write: &mut Write) {
-        if let Write::Put(record) | Write::Restore(record) = write {
+        if self.calendar_offset != Span::default()
+            && let Write::Put(record) | Write::Restore(record) = write
+        {
             move_times(record, |time| earlier_by(time, self.calendar_offset));
         }
     }

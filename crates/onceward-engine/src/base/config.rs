@@ -2,13 +2,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::{Clock, EncryptionMark, Quota, Result, SystemClock, random_u64};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 /// When a write is answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Durability {
     /// After it is on the disk.
     Synced,
+    /// The same, but a result that may be unsynced is answered once the operating system has it.
+    ClaimsSynced,
     /// After the operating system has it. The journal is synced at this interval.
     Relaxed(Duration),
 }
@@ -18,7 +20,10 @@ pub enum Durability {
 pub enum Threads {
     /// The engine's own threads.
     Own,
-    /// The caller, through [`Engine::step`](crate::Engine::step), which makes a run repeatable.
+    /// Each call's own, so that it has its answer when it returns. Only files in memory are quick
+    /// enough for that. The engine's threads still do what no call waits for.
+    Callers,
+    /// The caller, through [`Engine::run`](crate::Engine::run), which makes a run repeatable.
     Manual,
 }
 
@@ -99,6 +104,8 @@ impl Default for Config {
 
 impl Config {
     pub(crate) fn random(&self, purpose: &str) -> Result<u64> {
-        self.seed.map_or_else(random_u64, |seed| Ok(xxh3_64_with_seed(purpose.as_bytes(), seed)))
+        self.seed.map_or_else(random_u64, |seed| {
+            Ok(XxHash3_64::oneshot_with_seed(seed, purpose.as_bytes()))
+        })
     }
 }

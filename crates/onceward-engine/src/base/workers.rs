@@ -1,7 +1,7 @@
 //! Threads for work that must stay off callers' executors.
 
 use crossbeam_channel::{Receiver, Sender};
-use onceward_core::{Error, ErrorKind, Job, Result};
+use onceward_core::{Error, ErrorKind, Job, Result, callback};
 use parking_lot::Mutex;
 
 use super::config::Threads;
@@ -25,7 +25,7 @@ pub(crate) enum Worker {
     /// Callers' closures.
     TableWrites(usize),
     /// Listings, sweeps and closing.
-    Chores,
+    Maintenance,
     /// Backups and verification.
     Operator,
 }
@@ -43,7 +43,18 @@ impl Workers {
         Self { threads, queues: Default::default(), manual: crossbeam_channel::unbounded() }
     }
 
+    /// Whether this call is to do its own waiting work. A waker or a recorder never is, because the
+    /// work could wait for the thread that called it.
+    #[inline]
+    pub(crate) fn run_on_callers(&self) -> bool {
+        self.threads == Threads::Callers && !callback::is_running()
+    }
+
     pub(crate) fn send(&self, worker: Worker, job: Job) -> Result<()> {
+        if self.run_on_callers() && !matches!(worker, Worker::Keys(_)) {
+            drop(catch_panic(job));
+            return Ok(());
+        }
         let gone = |_| broken("a worker outlives its queue");
         if self.threads == Threads::Manual {
             return self.manual.0.send(job).map_err(gone);
@@ -52,7 +63,7 @@ impl Workers {
             Worker::Keys(hash) => hash % WORKERS_PER_KIND,
             Worker::TableReads(hash) => WORKERS_PER_KIND + hash % WORKERS_PER_KIND,
             Worker::TableWrites(hash) => 2 * WORKERS_PER_KIND + hash % WORKERS_PER_KIND,
-            Worker::Chores => WORKERS - 2,
+            Worker::Maintenance => WORKERS - 2,
             Worker::Operator => WORKERS - 1,
         };
         match &mut *self.queues[index].lock() {

@@ -9,7 +9,7 @@
 
 use std::cell::Cell;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 const LEAF: u8 = 1;
 const BRANCH: u8 = 2;
@@ -35,7 +35,9 @@ pub(super) fn with_own_rows<T>(read: impl FnOnce() -> T) -> T {
 }
 
 fn tag(offset: u64, flags: u16, body: &[u8]) -> u16 {
-    xxh3_64_with_seed(body, offset | u64::from(flags)) as u16 & !(KIND_BITS | PADDED_BIT) | flags
+    XxHash3_64::oneshot_with_seed(offset | u64::from(flags), body) as u16
+        & !(KIND_BITS | PADDED_BIT)
+        | flags
 }
 
 /// The page as it goes to disk, unless it is no page that redb is known to write.

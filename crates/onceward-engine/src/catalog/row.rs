@@ -1,13 +1,13 @@
 //! Every redb value ends in a checksum of itself and its key.
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::Fault;
 
 const CHECKSUM_BYTES: usize = 8;
 
 fn checksum(key: &[u8], value: &[u8]) -> u64 {
-    xxh3_64_with_seed(value, xxh3_64(key))
+    XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(key), value)
 }
 
 /// Replaces `out` with the stored form of `value`, and returns its checksum.

@@ -47,9 +47,7 @@ impl<'a> Update<'a> {
         value: Option<&[u8]>,
     ) -> Result<(), Fault> {
         let records_in = |value| match table {
-            Table::Directory => {
-                DirectoryRow::decode(key, value).map(|row| row.live().count() as u64)
-            }
+            Table::Directory => DirectoryRow::count_live(value),
             _ => Ok(0),
         };
         let (rows, digest) =

@@ -6,14 +6,14 @@ use std::{io, path::Path};
 
 use onceward_core::rules::{self, Action, Request};
 use onceward_core::{
-    Backend, Caller, Expect, Fingerprint, ManualClock, Record, Result, Span, Swap, Swapped,
-    TenantName, Token, Usage, Write,
+    Backend, Caller, Expect, Fingerprint, ManualClock, Record, Result, Span, Submitted, Swap,
+    Swapped, TenantName, Token, Usage, Write,
 };
 use shuttle::future::block_on;
 use shuttle::thread;
 
 use crate::fs::{Directory, File, Lock, MemoryDirectory};
-use crate::{Config, Engine, Step, Threads};
+use crate::{Config, Durability, Engine, Task, Threads};
 
 const TTL: Span = Span::from_micros(60_000_000);
 
@@ -102,9 +102,19 @@ struct World {
 
 /// Runs the actors beside the writer thread, under many schedules. A hang fails as a deadlock.
 fn explore(set_up: fn(&World), actors: &'static [fn(&World)], check: fn(&World)) {
+    explore_in(Durability::Synced, set_up, actors, check);
+}
+
+fn explore_in(
+    durability: Durability,
+    set_up: fn(&World),
+    actors: &'static [fn(&World)],
+    check: fn(&World),
+) {
     let scenario = move || {
         let (watch, clock) = (Arc::<Watch>::default(), ManualClock::new());
         let config = Config {
+            durability,
             threads: Threads::Manual,
             journal_bytes: 40 << 10,
             shards: 1,
@@ -120,7 +130,10 @@ fn explore(set_up: fn(&World), actors: &'static [fn(&World)], check: fn(&World))
             let world = world.clone();
             thread::spawn(move || actor(&world))
         };
-        let writer = spawn(|world| world.engine.shared.store.keyspace.journal.run_writer());
+        let writers = Vec::from_iter(
+            (0..if durability == Durability::Synced { 1 } else { 2 })
+                .map(|_| spawn(|world| world.engine.state.store.keyspace.journal.run_writer())),
+        );
         set_up(&world);
         actors
             .iter()
@@ -130,8 +143,8 @@ fn explore(set_up: fn(&World), actors: &'static [fn(&World)], check: fn(&World))
             .into_iter()
             .for_each(|actor| actor.join().unwrap());
         check(&world);
-        let _ = world.engine.shared.close();
-        writer.join().unwrap();
+        let _ = world.engine.state.close();
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
     };
     let mut config = shuttle::Config::new();
     config.stack_size = 1 << 20;
@@ -149,6 +162,7 @@ fn request(key: &str) -> Request {
     Request {
         id,
         fingerprint: Fingerprint::of(""),
+        format_1_fingerprint: None,
         lease: None,
         ttl: TTL,
         keep_abandoned: TTL,
@@ -159,13 +173,30 @@ fn request(key: &str) -> Request {
 }
 
 impl World {
+    fn swap(&self, mut swap: Swap, caller: Caller) -> Result<Swapped> {
+        block_on(<dyn Backend>::swap(&self.engine, &mut swap, caller).reply(&self.engine))
+    }
+
+    /// Returns how many of the keys it got.
+    fn claim_together(&self, keys: [&str; 3], owner: u8) -> usize {
+        let mut swaps = keys.map(|key| {
+            let (expect, record) = rules::claim(&request(key), Token([owner; 16]), None);
+            Swap::new(expect, Write::Put(record))
+        });
+        let mut submitted = Vec::new();
+        self.engine.write(&mut swaps, Caller::Async, &mut |it| submitted.push(it));
+        // With one hash for all keys, the later ones go through the path of a single swap.
+        let is_applied = |(submitted, key): (Submitted, &str)| {
+            let swapped = block_on(submitted.reply(&self.engine)).unwrap();
+            assert!(self.watch.is_synced(key.as_bytes()), "an answer came before the sync");
+            usize::from(matches!(swapped, Swapped::Applied(_)))
+        };
+        submitted.into_iter().zip(keys).map(is_applied).sum()
+    }
+
     fn claim(&self, key: &str, owner: u8, caller: Caller) -> Result<Option<Record>> {
         let (expect, record) = rules::claim(&request(key), Token([owner; 16]), None);
-        let swapped = block_on(
-            self.engine
-                .swap(Swap::new(expect, Write::Put(record.clone())), caller)
-                .reply(&self.engine),
-        )?;
+        let swapped = self.swap(Swap::new(expect, Write::Put(record.clone())), caller)?;
         assert!(self.watch.is_synced(key.as_bytes()), "an answer came before the sync");
         Ok(matches!(swapped, Swapped::Applied(_)).then_some(record))
     }
@@ -174,10 +205,8 @@ impl World {
         let record = self.read(key).unwrap();
         let version = record.version.next();
         let swap = Swap::new(Expect::Held(version), rules::act(&record, version, action));
-        assert!(matches!(
-            block_on(self.engine.swap(swap, Caller::Blocking).reply(&self.engine)),
-            Ok(Swapped::Applied(_))
-        ));
+        let swap = Swap { may_be_unsynced: true, ..swap };
+        assert!(matches!(self.swap(swap, Caller::Blocking), Ok(Swapped::Applied(_))));
     }
 
     fn complete(&self, key: &str, ttl: Span) {
@@ -193,10 +222,10 @@ impl World {
     }
 
     fn assert_holds(&self, keys: u64) {
-        self.engine.step(Step::Sweep).unwrap();
-        let store = &self.engine.shared.store;
+        self.engine.run(Task::Sweep).unwrap();
+        let store = &self.engine.state.store;
         let verified = crate::operator::verify(store, &(Arc::new(|_, _| {}) as _)).unwrap();
-        let Usage { keys: on_the_books, .. } = store.keyspace.usage.lock().total;
+        let Usage { keys: on_the_books, .. } = store.keyspace.journal.lock().usage().total;
         assert_eq!((verified.records, on_the_books), (keys, keys));
     }
 }
@@ -209,9 +238,9 @@ fn group_commit_answers_everyone_after_their_sync() {
             |world| drop(world.claim("contested", 1, Caller::Blocking).unwrap()),
             |world| drop(world.claim("contested", 2, Caller::Async).unwrap()),
             |world| drop(world.claim("only mine", 3, Caller::Async).unwrap().unwrap()),
-            |world| world.engine.step(Step::Seal).unwrap(),
+            |world| world.engine.run(Task::Seal).unwrap(),
         ],
-        |world| assert_eq!(world.engine.shared.store.keyspace.journal.stats().writes, 2),
+        |world| assert_eq!(world.engine.state.store.keyspace.journal.stats().writes, 2),
     );
 }
 
@@ -228,7 +257,37 @@ fn a_group_that_lingers_is_flushed_once_earlier_callers_have_resumed() {
     explore(
         |_| {},
         &[twice::<1>, twice::<2>, duplicate, duplicate, duplicate, duplicate],
-        |world| assert_eq!(world.engine.shared.store.keyspace.journal.stats().writes, 5),
+        |world| assert_eq!(world.engine.state.store.keyspace.journal.stats().writes, 5),
+    );
+}
+
+#[test]
+fn racing_batches_get_each_key_once() {
+    explore(
+        |_| {},
+        &[
+            |world| assert!(world.claim_together(["first key", "second key", "mine"], 1) >= 1),
+            |world| assert!(world.claim_together(["second key", "first key", "yours"], 2) >= 1),
+            |world| drop(world.claim("first key", 3, Caller::Blocking).unwrap()),
+        ],
+        |world| assert_eq!(world.engine.state.store.keyspace.journal.stats().writes, 4),
+    );
+}
+
+#[test]
+fn claims_wait_for_their_sync_among_results_that_do_not() {
+    explore_in(
+        Durability::ClaimsSynced,
+        |_| {},
+        &[
+            |world| ["first key", "second key"].iter().for_each(|key| world.complete(key, TTL)),
+            |world| world.complete("third key", TTL),
+            |world| drop(world.claim("contested", 2, Caller::Async).unwrap()),
+            |world| drop(world.claim("contested", 3, Caller::Async).unwrap()),
+            |world| world.engine.run(Task::Seal).unwrap(),
+            |world| world.engine.run(Task::Checkpoint).unwrap(),
+        ],
+        |world| world.assert_holds(4),
     );
 }
 
@@ -241,7 +300,7 @@ fn a_failed_sync_fails_every_writer() {
             |world| drop(world.claim("second key", 2, Caller::Async).unwrap_err()),
             |world| drop(world.claim("second key", 3, Caller::Blocking).unwrap_err()),
         ],
-        |world| assert_eq!(world.engine.shared.store.keyspace.journal.stats().writes, 0),
+        |world| assert!(world.engine.state.store.keyspace.journal.check().is_err()),
     );
 }
 
@@ -254,7 +313,7 @@ fn a_key_is_never_lost_between_the_journal_and_the_archive() {
             world.claim("released", 1, Caller::Blocking).unwrap();
         },
         &[
-            |world| (0..2).for_each(|_| world.engine.step(Step::Checkpoint).unwrap()),
+            |world| (0..2).for_each(|_| world.engine.run(Task::Checkpoint).unwrap()),
             |world| world.act("changing", Action::Complete(b"new"[..].into(), TTL)),
             |world| world.act("released", Action::Release),
             |world| {
@@ -278,11 +337,11 @@ fn a_sweep_takes_neither_a_successor_nor_a_colliding_key() {
             world.complete("expired", Span::from_micros(1));
             world.complete("expired too", Span::from_micros(1));
             world.complete("long-lived", TTL);
-            world.engine.step(Step::Checkpoint).unwrap();
+            world.engine.run(Task::Checkpoint).unwrap();
             world.clock.advance(std::time::Duration::from_secs(1));
         },
         &[
-            |world| (0..2).for_each(|_| world.engine.step(Step::Sweep).unwrap()),
+            |world| (0..2).for_each(|_| world.engine.run(Task::Sweep).unwrap()),
             |world| world.complete("expired", TTL),
             |world| {
                 assert!(world.read("long-lived").is_some() && world.read("expired too").is_none())

@@ -5,6 +5,7 @@ mod interleavings;
 mod presence;
 mod threads;
 mod transact;
+mod write;
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use futures_channel::oneshot;
 use futures_lite::future::or;
 use onceward_core::callback::{self, contain};
 use onceward_core::{
-    Backend, BackendStats, BoxFuture, Caller, EngineStats, Error, Expect, Page, Record, RecordId,
+    Backend, BackendStats, BoxFuture, Caller, EngineStats, Error, IdHash, Page, Record, RecordId,
     Reply, Result, Scan, Seen, Span, Submitted, Swap, TableBackend, TenantName, Timestamp,
     Uncertain, Usage, Wait, ready,
 };
@@ -29,19 +30,19 @@ use crate::fs::{Directory, FileSystem, Lock};
 use crate::keyspace::{Blocked, CLOCK_ROW, Pending, Thread};
 use crate::open::{self, OpenStore};
 use crate::operator::{self, Progress, Verified};
-use crate::tables::{RowWrites, TableRow};
+use crate::tables::TableRow;
 
 /// About what a queued call takes in memory, beyond its result.
 const QUEUED_CALL_BYTES: u64 = 512;
 
 /// An open store. Dropping it closes it.
 pub struct Engine {
-    shared: Arc<Shared>,
+    state: Arc<EngineState>,
     transactions: transact::Turns,
 }
 
 /// What the handle and the threads share.
-struct Shared {
+struct EngineState {
     store: OpenStore,
     workers: Workers,
     presence: Presence,
@@ -52,7 +53,7 @@ struct Shared {
 
 /// A piece of background work, for an engine with [`Threads::Manual`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum Task {
     /// Write and sync the open group.
     Flush,
     /// Sync what relaxed mode has written, and seal the last group.
@@ -73,108 +74,79 @@ impl Engine {
         if store.config.keeps_doubts {
             operator::keep_doubts(&store)?;
         }
-        let shared = Shared {
+        let state = EngineState {
             workers: Workers::new(store.config.threads),
             store,
             presence: Presence::of(directory),
             file_system: directory.file_system(),
             directory_lock: Some(lock).into(),
         };
-        let engine = Self { shared: shared.into(), transactions: Default::default() };
-        if engine.shared.store.config.threads == Threads::Own {
-            threads::start(&engine.shared, upkeep_woken)?;
+        let engine = Self { state: state.into(), transactions: Default::default() };
+        if engine.state.store.config.threads != Threads::Manual {
+            threads::start(&engine.state, upkeep_woken)?;
         }
         Ok(engine)
     }
 
     /// Does one piece of background work on this thread.
-    pub fn step(&self, step: Step) -> Result<()> {
-        let OpenStore { keyspace, upkeep, .. } = &self.shared.store;
-        match step {
-            Step::Flush => keyspace.journal.drain()?,
-            Step::Seal => keyspace.journal.sync().map(|()| keyspace.journal.seal())?,
-            Step::Checkpoint => _ = upkeep.checkpoint()?,
-            Step::Sweep => _ = self.shared.watch_machine().and_then(|()| upkeep.sweep_all())?,
-            Step::Deferred => self.shared.workers.run_queued(),
+    pub fn run(&self, task: Task) -> Result<()> {
+        let OpenStore { keyspace, upkeep, .. } = &self.state.store;
+        match task {
+            Task::Flush => keyspace.journal.drain()?,
+            Task::Seal => keyspace.journal.sync().map(|()| keyspace.journal.seal())?,
+            Task::Checkpoint => _ = upkeep.checkpoint()?,
+            Task::Sweep => _ = self.state.watch_machine().and_then(|()| upkeep.sweep_all())?,
+            Task::Deferred => self.state.workers.run_queued(),
         }
         Ok(())
     }
 
     /// Stops the store as a fault would, for tests of what its callers do then.
     pub fn stop(&self, cause: Error) {
-        self.shared.store.keyspace.journal.stop(cause);
+        self.state.store.keyspace.journal.stop(cause);
+    }
+
+    /// Who does the background work.
+    pub fn threads(&self) -> Threads {
+        self.state.store.config.threads
     }
 
     /// How far the times that callers see are ahead of those in the store's files.
     pub fn calendar_offset(&self) -> Span {
-        self.shared.store.keyspace.clock.calendar_offset()
+        self.state.store.keyspace.clock.calendar_offset()
     }
 
     /// The next rows of the callers' tables, of all tenants. It is empty after the last.
     pub fn rows(&self, after: Option<&TableRow>) -> Result<Vec<TableRow>> {
         let clock_row = TableRow { stored_key: CLOCK_ROW.into(), value: Vec::new() };
-        operator::scan_rows(&self.shared.store, after.or(Some(&clock_row)))
+        operator::scan_rows(&self.state.store, after.or(Some(&clock_row)))
     }
 
     /// Checks all that was acknowledged before the call, while claims go on.
     pub fn verify(&self, progress: Progress) -> Reply<Verified> {
-        self.on_worker(Worker::Operator, move |shared| operator::verify(&shared.store, &progress))
+        self.on_worker(Worker::Operator, move |state| operator::verify(&state.store, &progress))
     }
 
     /// Copies all that was acknowledged before the call into a new store or an earlier backup,
     /// while claims go on. What it copies is verified on the way.
     pub fn backup(&self, destination: impl Directory, progress: Progress) -> Reply<Verified> {
-        self.on_worker(Worker::Operator, move |shared| {
-            shared.watch_machine()?;
-            operator::backup(&shared.store, &destination, &progress)
+        self.on_worker(Worker::Operator, move |state| {
+            state.watch_machine()?;
+            operator::backup(&state.store, &destination, &progress)
         })
-    }
-
-    /// Starts a swap, and says whether the journal must be told to flush it.
-    fn append(&self, mut swap: Swap, caller: Caller) -> (Submitted, bool) {
-        let swap_waiting = |store: &OpenStore, swap: &mut Swap| {
-            store
-                .upkeep
-                .with_room(|| store.keyspace.swap(swap, &RowWrites::default(), Thread::Workers))
-        };
-        let store = &self.shared.store;
-        store.keyspace.clock.move_from_calendar(&mut swap.write);
-        let pending =
-            match store.keyspace.swap(&mut swap, &RowWrites::default(), Thread::Callers(caller)) {
-                Ok(pending) => Ok(pending),
-                Err(Blocked::Failed(error)) => Err(error),
-                Err(Blocked::NeedsRoom(_)) if caller == Caller::Blocking => {
-                    self.shared.stop_on_fault(|| swap_waiting(store, &mut swap))
-                }
-                Err(Blocked::NeedsRoom(_) | Blocked::NeedsWorker) => {
-                    let bytes = swap.write.record().map_or(0, |record| record.usage().bytes);
-                    let is_owners = matches!(swap.expect, Expect::Held(_));
-                    let call = (store.keyspace.hash(swap.write.id()), bytes, is_owners);
-                    return (
-                        self.queue_call(call, move |store| swap_waiting(store, &mut swap)).into(),
-                        false,
-                    );
-                }
-            };
-        match pending {
-            Ok(Pending { answer, ticket, appended }) => {
-                (Submitted::decided(answer, ticket), appended.is_some_and(|it| it.needs_submit))
-            }
-            Err(error) => (ready(Err(error)).into(), false),
-        }
     }
 
     fn on_worker<T: Send + 'static>(
         &self,
         worker: Worker,
-        work: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
+        work: impl FnOnce(&EngineState) -> Result<T> + Send + 'static,
     ) -> Reply<T> {
-        let (shared, (sender, receiver)) = (self.shared.clone(), oneshot::channel());
+        let (state, (sender, receiver)) = (self.state.clone(), oneshot::channel());
         let job = move || {
-            let done = shared.stop_on_fault(|| work(&shared));
+            let done = state.stop_on_fault(|| work(&state));
             contain(|| drop(sender.send(done)));
         };
-        let sent = self.shared.workers.send(worker, Box::new(job));
+        let sent = self.state.workers.send(worker, Box::new(job));
         Box::pin(async move {
             sent?;
             receiver.await.map_err(|_| broken("a worker answers each job").uncertain())?
@@ -188,25 +160,26 @@ impl Engine {
         call: impl FnOnce(&OpenStore) -> Result<Pending<T>> + Send + 'static,
     ) -> Reply<T> {
         if let Err(error) =
-            self.shared.store.keyspace.enqueue(hash, QUEUED_CALL_BYTES + bytes, is_owners)
+            self.state.store.keyspace.enqueue(hash, QUEUED_CALL_BYTES + bytes, is_owners)
         {
             return ready(Err(error));
         }
-        let answered = self.on_worker(Worker::Keys(hash.bucket()), move |shared| {
-            let pending = call(&shared.store);
-            shared.store.keyspace.dequeue(hash, QUEUED_CALL_BYTES + bytes);
-            Ok(shared.answer(pending?, Caller::Async))
+        let answered = self.on_worker(Worker::Keys(hash.bucket()), move |state| {
+            let pending = call(&state.store);
+            state.store.keyspace.dequeue(hash, QUEUED_CALL_BYTES + bytes);
+            Ok(state.answer(pending?, Caller::Async))
         });
         Box::pin(async { answered.await?.await })
     }
 }
 
-impl Shared {
+impl EngineState {
     /// Resolves to the answer once it may be given.
     fn answer<T: Send + 'static>(&self, pending: Pending<T>, caller: Caller) -> Reply<T> {
         if pending.appended.is_some_and(|appended| appended.needs_submit) {
-            self.store.keyspace.journal.submit(caller);
+            self.store.keyspace.journal.submit(self.as_caller(caller));
         }
+        self.flush_for_caller();
         let (journal, mut wait) = (self.store.keyspace.journal.clone(), Wait::from(pending.ticket));
         Box::pin(async move {
             match poll_fn(|context| journal.poll_durable(&mut wait, context)).await {
@@ -215,6 +188,20 @@ impl Shared {
                 Err(error) => Err(error),
             }
         })
+    }
+
+    /// With [`Threads::Callers`], every call may block.
+    #[inline]
+    fn as_caller(&self, caller: Caller) -> Caller {
+        if self.workers.run_on_callers() { Caller::Blocking } else { caller }
+    }
+
+    /// With [`Threads::Callers`], makes all that was written ready to be answered.
+    fn flush_for_caller(&self) {
+        if self.workers.run_on_callers() {
+            // A failure has stopped the store, which each wait for a ticket reports.
+            let _ = self.store.keyspace.journal.drain();
+        }
     }
 
     /// A record or row that fails its checksum concerns one call. A panic, or a fault that redb
@@ -268,36 +255,30 @@ impl Shared {
 impl Drop for Engine {
     fn drop(&mut self) {
         // Nothing acknowledged depends on it: the next opening recovers either way.
-        let shared = self.shared.clone();
-        let close = move || drop(catch_panic(|| shared.close()));
+        let state = self.state.clone();
+        let close = move || drop(catch_panic(|| state.close()));
         // A waker may drop the last handle, and closing would then wait for its own thread.
         if callback::is_running() { drop(workers::spawn("onceward-close", close)) } else { close() }
     }
 }
 
 impl Backend for Engine {
-    fn swap(&self, swap: Swap, caller: Caller) -> Submitted {
-        let (submitted, needs_submit) = self.append(swap, caller);
-        if needs_submit {
-            self.shared.store.keyspace.journal.submit(caller);
-        }
-        submitted
+    fn hash(&self, id: &RecordId) -> IdHash {
+        self.state.store.keyspace.hasher.whole_hash(id.as_bytes())
     }
 
-    fn swap_many(&self, swaps: Vec<Swap>, caller: Caller) -> Vec<Submitted> {
-        let submitted = swaps.into_iter().map(|swap| self.append(swap, caller).0).collect();
-        self.shared.store.keyspace.journal.submit(caller);
-        submitted
+    fn write(&self, swaps: &mut [Swap], caller: Caller, submitted: &mut dyn FnMut(Submitted)) {
+        self.write_all(swaps, caller, submitted);
     }
 
     fn poll_durable(&self, wait: &mut Wait, context: &mut Context<'_>) -> Poll<Result<()>> {
-        self.shared.store.keyspace.journal.poll_durable(wait, context)
+        self.state.store.keyspace.journal.poll_durable(wait, context)
     }
 
     fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen> {
-        let keyspace = &self.shared.store.keyspace;
+        let (keyspace, caller) = (&self.state.store.keyspace, self.state.as_caller(caller));
         match keyspace.read(id, Thread::Callers(caller)) {
-            Ok(pending) => self.shared.answer(pending, caller),
+            Ok(pending) => self.state.answer(pending, caller),
             Err(Blocked::Failed(error)) => ready(Err(error)),
             Err(Blocked::NeedsWorker | Blocked::NeedsRoom(_)) => {
                 let (call, id) = ((keyspace.hash(id), 0, false), id.clone());
@@ -309,13 +290,13 @@ impl Backend for Engine {
     }
 
     fn scan(&self, scan: Scan) -> Reply<Page> {
-        self.on_worker(Worker::Chores, move |shared| {
-            Ok(shared.store.keyspace.clock.listed(operator::scan(&shared.store, &scan)?))
+        self.on_worker(Worker::Maintenance, move |state| {
+            Ok(state.store.keyspace.clock.listed(operator::scan(&state.store, &scan)?))
         })
     }
 
     fn changed(&self, held: &Record) -> BoxFuture<()> {
-        let keyspace = &self.shared.store.keyspace;
+        let keyspace = &self.state.store.keyspace;
         let stopped = keyspace.journal.listen_for_stop();
         let Some(written) = keyspace.watch(held) else { return Box::pin(async {}) };
         let clock = &keyspace.clock;
@@ -329,25 +310,30 @@ impl Backend for Engine {
     }
 
     fn sweep(&self) -> Reply<u64> {
-        self.on_worker(Worker::Chores, |shared| shared.store.upkeep.sweep_all())
+        self.on_worker(Worker::Maintenance, |state| state.store.upkeep.sweep_all())
     }
 
     fn usage(&self, tenant: &TenantName) -> Reply<Usage> {
-        let keyspace = &self.shared.store.keyspace;
-        ready(keyspace.journal.check().map(|()| keyspace.usage.lock().of_tenant(tenant.prefix())))
+        let keyspace = &self.state.store.keyspace;
+        ready(
+            keyspace
+                .journal
+                .check()
+                .map(|()| keyspace.journal.lock().usage().of_tenant(tenant.prefix())),
+        )
     }
 
     fn usage_by_tenant(&self) -> Reply<Vec<(String, Usage)>> {
-        ready(Ok(self.shared.store.keyspace.usage.lock().by_tenant()))
+        ready(Ok(self.state.store.keyspace.journal.lock().usage().by_tenant()))
     }
 
     fn stats(&self) -> Reply<BackendStats> {
-        let store @ OpenStore { keyspace, .. } = &self.shared.store;
+        let store @ OpenStore { keyspace, .. } = &self.state.store;
         let now = keyspace.clock.now();
         let (held, lapsed): (Vec<_>, Vec<_>) =
             keyspace.open_claims(|_| true).into_iter().partition(|claim| claim.is_held(now));
         let oldest_claim = held.iter().filter_map(|claim| claim.claimed()).min();
-        let mut usage = keyspace.usage.lock().total;
+        let mut usage = keyspace.journal.lock().usage().total;
         usage.abandoned += lapsed.len() as u64;
         let disk_bytes = store
             .data_bytes()
@@ -356,7 +342,7 @@ impl Backend for Engine {
             usage,
             oldest_open_claim: oldest_claim.map(|claimed| now.since(claimed).into()),
             synced: store.config.durability == Durability::Synced
-                && self.shared.file_system != FileSystem::Memory,
+                && self.state.file_system != FileSystem::Memory,
             doubts_expired: keyspace.doubts_expired.load(Relaxed),
             engine: Some(EngineStats {
                 disk_bytes,
@@ -368,18 +354,18 @@ impl Backend for Engine {
     }
 
     fn health(&self) -> Reply<()> {
-        let keyspace = &self.shared.store.keyspace;
-        let has_room = self.shared.check_presence().and_then(|()| keyspace.check_room());
-        let usage = Usage { open_claims: 0, ..keyspace.usage.lock().total };
+        let keyspace = &self.state.store.keyspace;
+        let has_room = self.state.check_presence().and_then(|()| keyspace.check_room());
+        let usage = Usage { open_claims: 0, ..keyspace.journal.lock().usage().total };
         ready(has_room.and_then(|()| keyspace.cap.admit(usage, || "the store".into())))
     }
 
     fn close(&self) -> Reply<()> {
-        self.on_worker(Worker::Chores, Shared::close)
+        self.on_worker(Worker::Maintenance, EngineState::close)
     }
 
     fn encrypts(&self) -> bool {
-        self.shared.store.keyspace.encrypts
+        self.state.store.keyspace.encrypts
     }
 
     fn tables(&self) -> Option<&dyn TableBackend> {

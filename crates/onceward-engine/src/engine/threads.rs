@@ -1,4 +1,4 @@
-//! The three threads that every open store has.
+//! The threads that every open store has.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,7 +7,7 @@ use crossbeam_channel::Receiver;
 use event_listener::Listener;
 use onceward_core::Result;
 
-use super::Shared;
+use super::EngineState;
 use crate::base::config::Durability;
 use crate::base::fault::catch_panic;
 use crate::base::workers::spawn;
@@ -15,43 +15,55 @@ use crate::open::OpenStore;
 
 /// How long the journal must be idle before its last group is sealed.
 const SEAL_INTERVAL: Duration = Duration::from_millis(100);
+/// How long an unsynced result waits for a claim whose sync it can share.
+const RESULT_SYNC_DELAY: Duration = Duration::from_millis(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) fn start(shared: &Arc<Shared>, upkeep_woken: Receiver<()>) -> Result<()> {
-    run(shared, "onceward-writer", |shared| {
-        shared.store.keyspace.journal.run_writer();
-        Ok(())
-    })?;
-    run(shared, "onceward-syncer", |shared| sync_and_seal(&shared.store))?;
-    run(shared, "onceward-upkeep", move |shared| keep_up(shared, &upkeep_woken))
+pub(super) fn start(state: &Arc<EngineState>, upkeep_woken: Receiver<()>) -> Result<()> {
+    // Where writes are answered before their sync, one thread must go on writing while the other syncs.
+    let writers = if state.store.config.durability == Durability::Synced { 1 } else { 2 };
+    for _ in 0..writers {
+        run(state, "onceward-writer", |state| {
+            state.store.keyspace.journal.run_writer();
+            Ok(())
+        })?;
+    }
+    run(state, "onceward-syncer", |state| sync_and_seal(&state.store))?;
+    run(state, "onceward-upkeep", move |state| keep_up(state, &upkeep_woken))
 }
 
 /// Runs `work` on a new thread, and stops the store if it ends badly.
 fn run(
-    shared: &Arc<Shared>,
+    state: &Arc<EngineState>,
     name: &str,
-    work: impl FnOnce(&Shared) -> Result<()> + Send + 'static,
+    work: impl FnOnce(&EngineState) -> Result<()> + Send + 'static,
 ) -> Result<()> {
-    let shared = shared.clone();
+    let state = state.clone();
     spawn(name, move || {
-        if let Err(error) = catch_panic(|| work(&shared)).flatten() {
-            shared.store.keyspace.journal.stop(error);
+        if let Err(error) = catch_panic(|| work(&state)).flatten() {
+            state.store.keyspace.journal.stop(error);
         }
     })
 }
 
 fn sync_and_seal(store: &OpenStore) -> Result<()> {
     let journal = &store.keyspace.journal;
-    let interval = match store.config.durability {
-        Durability::Synced => SEAL_INTERVAL,
-        Durability::Relaxed(interval) => interval,
-    };
     loop {
         let (stopped, groups) = (journal.listen_for_stop(), journal.stats().groups);
         journal.check()?;
-        stopped.wait_timeout(interval);
-        if store.config.durability != Durability::Synced {
-            journal.sync()?;
+        match store.config.durability {
+            Durability::Synced => _ = stopped.wait_timeout(SEAL_INTERVAL),
+            Durability::ClaimsSynced => {
+                if let Some(group) = journal.wait_for_unsynced(SEAL_INTERVAL) {
+                    stopped.wait_timeout(RESULT_SYNC_DELAY);
+                    journal.sync_through(group)?;
+                    continue;
+                }
+            }
+            Durability::Relaxed(interval) => {
+                stopped.wait_timeout(interval);
+                journal.sync()?;
+            }
         }
         if journal.stats().groups == groups {
             journal.seal();
@@ -61,9 +73,9 @@ fn sync_and_seal(store: &OpenStore) -> Result<()> {
 
 /// No checkpoint runs merely because time has passed: the journal is durable, and each small
 /// checkpoint would waste most of a sector in the archive.
-fn keep_up(shared: &Shared, woken: &Receiver<()>) -> Result<()> {
+fn keep_up(state: &EngineState, woken: &Receiver<()>) -> Result<()> {
     let (OpenStore { keyspace, upkeep, config, .. }, mut next_sweep) =
-        (&shared.store, Instant::now() + SWEEP_INTERVAL);
+        (&state.store, Instant::now() + SWEEP_INTERVAL);
     loop {
         keyspace.journal.check()?;
         let (backlog, now) = (keyspace.journal.backlog(), keyspace.clock.now());
@@ -76,7 +88,7 @@ fn keep_up(shared: &Shared, woken: &Receiver<()>) -> Result<()> {
             upkeep.sweep_step()?;
         }
         if is_time {
-            shared.watch_machine()?;
+            state.watch_machine()?;
             upkeep.end_lapsed_claims()?;
             upkeep.reclaim_space()?;
             let has_more = sweeps && upkeep.first_expiry() <= now;

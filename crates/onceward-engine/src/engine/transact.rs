@@ -23,10 +23,10 @@ impl TableBackend for Engine {
         caller: Caller,
         body: &mut dyn FnMut(&mut dyn Transaction) -> Ending,
     ) -> Reply<Option<Swapped>> {
-        let OpenStore { keyspace, upkeep, .. } = &self.shared.store;
+        let OpenStore { keyspace, upkeep, .. } = &self.state.store;
         let turn = &self.transactions
             [keyspace.hasher.hash(tenant.prefix()).bucket() % self.transactions.len()];
-        let pending = self.shared.stop_on_fault(|| {
+        let pending = self.state.stop_on_fault(|| {
             keyspace.journal.check()?;
             // It is held until readers can see the writes, but not for the sync: transactions share that.
             let _turn = (access == Access::Write).then(|| turn.lock());
@@ -41,29 +41,30 @@ impl TableBackend for Engine {
                 ),
                 Ending::CommitWith(mut swap) => {
                     keyspace.clock.move_from_calendar(&mut swap.write);
-                    let Pending { answer, ticket, appended } =
-                        upkeep.with_room(|| keyspace.swap(&mut swap, &rows, Thread::Workers))?;
+                    // Other transactions build on these rows, and no doubt would mark their loss.
+                    swap.may_be_unsynced = false;
+                    let Pending { answer, ticket, appended } = upkeep
+                        .with_room(|| keyspace.swap(&mut swap, Some(&rows), Thread::Workers))?;
                     Pending { answer: Some(answer), ticket: ticket.max(read_ticket), appended }
                 }
             })
         });
-        pending
-            .map_or_else(|error| ready(Err(error)), |pending| self.shared.answer(pending, caller))
+        pending.map_or_else(|error| ready(Err(error)), |pending| self.state.answer(pending, caller))
     }
 
     fn peek(&self, id: &RecordId) -> Result<Seen> {
-        let read = self.shared.store.keyspace.read(id, Thread::Workers);
+        let read = self.state.store.keyspace.read(id, Thread::Workers);
         read.map(|pending| pending.answer).map_err(Blocked::into_error)
     }
 
     fn offload(&self, tenant: &TenantName, access: Access, job: Job) {
-        let hash = self.shared.store.keyspace.hasher.hash(tenant.prefix()).bucket();
+        let hash = self.state.store.keyspace.hasher.hash(tenant.prefix()).bucket();
         let worker = if access == Access::Write {
             Worker::TableWrites(hash)
         } else {
             Worker::TableReads(hash)
         };
         // A job that cannot start is dropped, which its caller sees as an error.
-        let _ = self.shared.workers.send(worker, job);
+        let _ = self.state.workers.send(worker, job);
     }
 }

@@ -97,6 +97,7 @@ impl DirectoryRow {
 
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut bytes = codec::encode(&(self.expires_at, &self.tenants));
+        bytes.reserve(self.entries.len() * ENTRY_BYTES);
         for entry in &self.entries {
             let overhead = entry.frame_bytes - entry.usage_bytes;
             let fields = [
@@ -106,11 +107,22 @@ impl DirectoryRow {
                 entry.tenant.into(),
                 entry.kind as u64,
             ];
-            let packed = (fields.into_iter().zip(FIELD_BITS).rev())
-                .fold(0, |packed, (field, bits)| packed << bits | u128::from(field));
+            let (mut packed, mut shift) = (0, 0);
+            for (&field, bits) in fields.iter().zip(&FIELD_BITS) {
+                packed |= u128::from(field) << shift;
+                shift += bits;
+            }
             bytes.extend_from_slice(&packed.to_le_bytes()[..ENTRY_BYTES]);
         }
         bytes
+    }
+
+    /// How many live entries an encoded row has. Their kind is in the top bits of their last byte.
+    pub(crate) fn count_live(mut bytes: &[u8]) -> Result<u64> {
+        codec::decode_next::<(Timestamp, Vec<&[u8]>)>(&mut bytes)?;
+        let is_live =
+            |entry: &&[u8; ENTRY_BYTES]| entry[ENTRY_BYTES - 1] >> 6 != Kind::Removed as u8;
+        Ok(bytes.as_chunks().0.iter().filter(is_live).count() as u64)
     }
 
     pub(crate) fn decode(key: &[u8], mut bytes: &[u8]) -> Result<Self> {

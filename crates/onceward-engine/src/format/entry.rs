@@ -1,6 +1,6 @@
 //! A journal entry: one atomic write.
 
-use onceward_core::{Blob, Extras, Record, RecordId, Result, Timestamp, Write, codec};
+use onceward_core::{Blob, Record, RecordId, Result, Timestamp, Write, codec};
 use serde::{Deserialize, Serialize};
 
 /// It holds a whole record, so replaying it needs no earlier state.
@@ -50,31 +50,37 @@ pub(crate) struct NewEntry<'a> {
 }
 
 impl NewEntry<'_> {
-    /// Above the bytes of an entry other than its id, its payload and its rows.
-    const FIXED_BYTES_MAX: usize = 192;
-
-    /// Above its encoded length.
-    pub(crate) fn bytes_bound(&self) -> u64 {
-        let id = self.write.map_or(0, |write| write.id().as_bytes().len());
-        let payload = self.write.and_then(Write::record).map_or(0, |record| {
-            record.usage().bytes as usize + record.extras.as_ref().map_or(0, |_| Extras::BYTES_MAX)
-        });
-        let rows: usize = self.rows.iter().map(RowWrite::bytes_bound).sum();
-        (Self::FIXED_BYTES_MAX + id + payload + rows) as u64
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.encode_into(&mut bytes);
+        bytes
     }
 
     /// Appends the entry, and returns where in `out` its record or, for a removal, its id lies.
+    #[inline(always)]
     pub(crate) fn encode_into(&self, out: &mut Vec<u8>) -> std::ops::Range<usize> {
-        let variant = self.write.map(|write| u32::from(write.record().is_none()));
-        codec::encode_into(&(self.at, variant), out);
+        match (self.at.as_micros(), self.write) {
+            // The usual head, as bincode writes it: a number of eight bytes, and `Some(Put)`.
+            (at @ 0x1_0000_0000.., Some(Write::Put(_) | Write::Restore(_))) => {
+                let [a, b, c, d, e, f, g, h] = at.to_le_bytes();
+                out.extend_from_slice(&[253, a, b, c, d, e, f, g, h, 1, 0]);
+            }
+            (at, write) => {
+                codec::encode_into(&(at, write.map(|it| u32::from(it.record().is_none()))), out)
+            }
+        }
         let start = out.len();
         match self.write {
-            Some(Write::Put(record) | Write::Restore(record)) => codec::encode_into(record, out),
+            Some(Write::Put(record) | Write::Restore(record)) => record.encode_into(out),
             Some(Write::Remove(id)) => codec::encode_into(id, out),
             None => {}
         }
         let subject = start..out.len();
-        codec::encode_into(&self.rows, out);
+        if self.rows.is_empty() {
+            out.push(0)
+        } else {
+            codec::encode_into(&self.rows, out)
+        }
         subject
     }
 }

@@ -4,7 +4,7 @@
 
 use onceward_core::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 pub(crate) const FRAME_HEAD_BYTES: usize = 4 + 2 + 8;
 /// No frame starts at or after this offset of a file.
@@ -56,7 +56,7 @@ impl Location {
     }
 
     fn check(self, length: u32) -> u64 {
-        xxh3_64_with_seed(&length.to_le_bytes(), xxh3_64(&self.to_key()))
+        XxHash3_64::oneshot_with_seed(XxHash3_64::oneshot(&self.to_key()), &length.to_le_bytes())
     }
 }
 
@@ -70,7 +70,7 @@ pub(crate) fn encode_into(location: Location, record: &[u8], out: &mut Vec<u8>) 
     let place_check = location.check(length);
     out.extend_from_slice(&length.to_le_bytes());
     out.extend_from_slice(&(place_check as u16).to_le_bytes());
-    out.extend_from_slice(&(xxh3_64(record) ^ place_check).to_le_bytes());
+    out.extend_from_slice(&(XxHash3_64::oneshot(record) ^ place_check).to_le_bytes());
     out.extend_from_slice(record);
 }
 
@@ -85,5 +85,5 @@ pub(crate) fn decode(location: Location, bytes: &[u8]) -> Option<&[u8]> {
     let record = rest
         .get(..length as usize)
         .filter(|_| (place_check as u16).to_le_bytes() == *length_check)?;
-    ((xxh3_64(record) ^ place_check).to_le_bytes() == *checksum).then_some(record)
+    ((XxHash3_64::oneshot(record) ^ place_check).to_le_bytes() == *checksum).then_some(record)
 }

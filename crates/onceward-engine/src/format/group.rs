@@ -1,7 +1,7 @@
 //! The ring, and a group: the journal entries that share one write and one sync.
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use crate::fs::SECTOR_BYTES;
 
@@ -42,7 +42,7 @@ impl GroupHeader {
         for (field, bytes) in fields.iter().zip(group[8..].chunks_exact_mut(8)) {
             bytes.copy_from_slice(&field.0.to_le_bytes());
         }
-        let checksum = xxh3_64_with_seed(&group[8..], salt);
+        let checksum = XxHash3_64::oneshot_with_seed(salt, &group[8..]);
         group[..8].copy_from_slice(&checksum.to_le_bytes());
     }
 
@@ -57,5 +57,5 @@ impl GroupHeader {
 
 pub(crate) fn is_intact(salt: u64, group: &[u8]) -> bool {
     group.len() >= GROUP_HEADER_BYTES
-        && xxh3_64_with_seed(&group[8..], salt).to_le_bytes() == group[..8]
+        && XxHash3_64::oneshot_with_seed(salt, &group[8..]).to_le_bytes() == group[..8]
 }

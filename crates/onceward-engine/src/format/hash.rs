@@ -1,5 +1,6 @@
 //! The hash by which the index finds a record.
 
+use onceward_core::IdHash;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
@@ -25,7 +26,15 @@ pub(crate) struct KeyHasher {
 
 impl KeyHasher {
     pub(crate) fn hash(&self, id: &[u8]) -> KeyHash {
-        KeyHash(self.sip.hash(id) & self.mask)
+        self.shorten(self.whole_hash(id))
+    }
+
+    pub(crate) fn whole_hash(&self, id: &[u8]) -> IdHash {
+        IdHash(self.sip.hash(id))
+    }
+
+    pub(crate) fn shorten(&self, hash: IdHash) -> KeyHash {
+        KeyHash(hash.0 & self.mask)
     }
 }
 

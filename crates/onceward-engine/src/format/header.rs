@@ -6,7 +6,7 @@ use std::path::Path;
 use onceward_core::{Error, ErrorKind, Result, codec};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::FORMAT_VERSION;
 use crate::base::fault::damaged;
@@ -43,7 +43,7 @@ pub(crate) fn encode(
     let mut sector = [magic.as_slice(), &FORMAT_VERSION.to_le_bytes()].concat();
     codec::encode_into(&(store, sequence, body), &mut sector);
     sector.resize(CHECKED_BYTES, 0);
-    sector.extend(xxh3_64(&sector).to_le_bytes());
+    sector.extend(XxHash3_64::oneshot(&sector).to_le_bytes());
     (sector, sequence % 2 * SECTOR_BYTES)
 }
 
@@ -58,7 +58,7 @@ pub(crate) fn decode<T: DeserializeOwned>(
         let (checked, checksum) = sector.split_at(CHECKED_BYTES);
         let versioned = checked.strip_prefix(magic).and_then(<[u8]>::split_first_chunk);
         let Some((version, mut rest)) =
-            versioned.filter(|_| xxh3_64(checked).to_le_bytes() == checksum)
+            versioned.filter(|_| XxHash3_64::oneshot(checked).to_le_bytes() == checksum)
         else {
             continue;
         };

@@ -1,14 +1,14 @@
 //! The journal's entries since the last checkpoint, in memory.
 //!
-//! A record is encoded once, into the log. The journal's writer copies it from there to the ring,
-//! a duplicate decodes it from there, and a checkpoint copies it from there to the archive.
+//! A record is encoded once, and copied into the open group and into the log. A duplicate decodes it
+//! from the log, and a checkpoint copies it from there to the archive.
 
 use std::ops::Range;
 
-use onceward_core::{Record, RecordId, Result, Timestamp, Write, codec};
+use onceward_core::{RecordId, Result, Timestamp, Write, codec};
 
 use crate::format::directory::Kind;
-use crate::format::entry::{NewEntry, RowWrite};
+use crate::format::entry::RowWrite;
 use crate::format::frame::Location;
 use crate::format::hash::KeyHash;
 
@@ -32,14 +32,30 @@ pub(crate) struct Change {
     pub(crate) kind: Kind,
     pub(crate) expires_at: Timestamp,
     pub(crate) usage_bytes: u32,
-    /// Where the record or, for a removal, the id lies among all bytes since the opening.
-    bytes: Range<usize>,
+    /// Where the record or, for a removal, the id lies: in its entry, or once it is in a log, among
+    /// all bytes since the opening.
+    pub(crate) bytes: Range<usize>,
+}
+
+impl Change {
+    /// When the record expires, unless it is an open claim, which ends in another way.
+    pub(super) fn ends_at(&self) -> Option<Timestamp> {
+        (self.kind != Kind::Open).then_some(self.expires_at)
+    }
+}
+
+/// An entry on its way into the log.
+pub(crate) struct EncodedEntry<'a> {
+    pub(crate) bytes: &'a [u8],
+    /// What it does to a key, if anything.
+    pub(crate) change: Option<&'a Change>,
+    pub(crate) rows: &'a [RowWrite],
 }
 
 /// A point in the log: how much of each kind had been appended since the opening.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Mark {
-    pub(super) bytes: usize,
+    bytes: usize,
     pub(super) entries: u64,
     changes: usize,
     rows: usize,
@@ -64,39 +80,38 @@ impl Log {
         }
     }
 
-    /// `key` is the hash of the entry's key, if it has one, and the write that it replaces.
-    pub(super) fn push(
-        &mut self,
-        entry: &NewEntry<'_>,
-        key: Option<(KeyHash, Source)>,
-    ) -> ChangeNumber {
-        let (number, subject) =
-            (ChangeNumber(self.end().changes), entry.encode_into(&mut self.bytes));
-        let record = entry.write.and_then(Write::record);
-        self.changes.extend(key.map(|(hash, replaces)| Change {
-            hash,
-            replaces,
-            kind: Kind::of(record),
-            expires_at: record.map_or(Timestamp::NEVER, Record::expires_at),
-            usage_bytes: record.map_or(0, |record| record.usage().bytes as u32),
-            bytes: self.start.bytes + subject.start..self.start.bytes + subject.end,
-        }));
-        self.rows.extend_from_slice(entry.rows);
+    /// Returns the number that the entry's change has, if it has one.
+    #[inline(always)]
+    pub(super) fn push(&mut self, entry: &EncodedEntry<'_>) -> ChangeNumber {
+        let Mark { bytes: offset, changes: number, .. } = self.end();
+        if let Some(change) = entry.change {
+            self.bytes.extend_from_slice(&entry.bytes[change.bytes.clone()]);
+            self.changes.push(Change { bytes: offset..offset + change.bytes.len(), ..*change });
+        }
+        if !entry.rows.is_empty() {
+            self.rows.extend_from_slice(entry.rows);
+        }
         self.entries += 1;
-        number
-    }
-
-    pub(super) fn bytes_after(&self, mark: Mark) -> &[u8] {
-        &self.bytes[mark.bytes - self.start.bytes..]
+        ChangeNumber(number)
     }
 
     /// Takes out everything before `mark`, and goes on in the memory of `spare`.
     pub(super) fn take_before(&mut self, mark: Mark, mut spare: Self) -> Self {
         (spare.start, spare.entries) = (mark, self.entries);
-        spare.bytes.extend_from_slice(self.bytes_after(mark));
+        spare.bytes.extend_from_slice(&self.bytes[mark.bytes - self.start.bytes..]);
         spare.changes.extend(self.changes.drain(mark.changes - self.start.changes..));
         spare.rows.extend(self.rows.drain(mark.rows - self.start.rows..));
         std::mem::replace(self, spare)
+    }
+
+    /// The changes from before this log that its changes before `mark` replace.
+    pub(super) fn earlier_changes_replaced_before(&self, mark: Mark) -> Vec<ChangeNumber> {
+        let changes = &self.changes[..mark.changes.saturating_sub(self.start.changes)];
+        let replaced = |change: &Change| match change.replaces {
+            Source::Journal(number) if number.0 < self.start.changes => Some(number),
+            _ => None,
+        };
+        changes.iter().filter_map(replaced).collect()
     }
 
     /// Empties it, and keeps its memory.
@@ -108,11 +123,7 @@ impl Log {
     }
 
     pub(super) fn first_expiry(&self) -> Option<Timestamp> {
-        self.changes
-            .iter()
-            .filter(|change| change.kind != Kind::Open)
-            .map(|change| change.expires_at)
-            .min()
+        self.changes.iter().filter_map(Change::ends_at).min()
     }
 
     pub(crate) fn changes(&self) -> &[Change] {

@@ -1,17 +1,20 @@
-//! What the journal's lock guards: the log, the waiting callers, and the positions in the ring.
+//! What the journal's lock guards: the log, the usage, the waiting callers, and the positions in
+//! the ring.
 
 use std::sync::Arc;
 use std::task::Waker;
 
-use onceward_core::{EngineStats, Ticket, Timestamp};
+use onceward_core::{EngineStats, Timestamp};
 
 use super::log::{Log, Mark};
+use super::ticket::{GroupNumber, Stage, Waiters};
+use super::usage::UsageTable;
 use crate::format::group::{GROUP_HEADER_BYTES, GroupHeader, Position};
 
 /// Only one woken caller in this many reports that it has resumed, which spares the others the lock.
 pub(super) const RESUME_SAMPLE: u32 = if cfg!(test) { 2 } else { 8 };
 
-/// What the writer thread is doing.
+/// What the writer thread is doing. Where there are two, it is the one that is not syncing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Writer {
     #[default]
@@ -25,42 +28,60 @@ pub(super) enum Writer {
 /// The end of a group.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct GroupEnd {
-    pub(crate) ticket: Ticket,
+    pub(crate) group: GroupNumber,
     pub(crate) position: Position,
     pub(super) mark: Mark,
 }
 
+/// A group's entries, after room for its header.
+pub(super) struct GroupBytes(pub(super) Vec<u8>);
+
+impl Default for GroupBytes {
+    fn default() -> Self {
+        Self(vec![0; GROUP_HEADER_BYTES])
+    }
+}
+
+/// The fields that each append touches come first, so that few cache lines move between cores.
 #[derive(Default)]
+#[repr(C)]
 pub(super) struct Queue {
-    /// Its entries after `started` are the open group.
+    /// By [`Stage`]: whether the open group has an entry that is answered then.
+    pub(super) open_needs: [bool; 2],
+    pub(super) writer: Writer,
+    pub(super) is_writing: bool,
+    pub(super) is_syncing: bool,
+    /// About how many callers were woken with their answer, and have not had a core to take it yet.
+    pub(super) unresumed: u64,
+    /// No record in `log` expires before this.
+    pub(super) first_expiry: Option<Timestamp>,
+    pub(super) open_group: GroupBytes,
+    /// The last group whose write began.
+    pub(super) started: GroupEnd,
+    /// The ring is free before this.
+    pub(super) tail: Position,
+    /// Its entries after `started` are those of the open group.
     pub(super) log: Log,
+    /// It changes with each entry, so it is here, where it needs no lock of its own.
+    pub(super) usage: UsageTable,
+    /// By [`Stage`].
+    pub(super) waiters: [Waiters; 2],
+
     /// The entries that the running checkpoint reads.
     pub(super) frozen: Option<Arc<Log>>,
     /// The memory of the last checkpoint's log, for the next.
     pub(super) spare_log: Log,
     /// The memory of the last group, for the next.
     pub(super) spare_group: Vec<u8>,
-    /// No record in `log` expires before this.
-    pub(super) first_expiry: Option<Timestamp>,
-
-    pub(super) open_waiters: Vec<Waker>,
-    pub(super) flushing_waiters: Vec<Waker>,
-    /// About how many callers were woken with their answer, and have not had a core to take it yet.
-    pub(super) unresumed: u64,
-    pub(super) writer: Writer,
-    pub(super) is_flushing: bool,
-
-    /// The last group whose flush began.
-    pub(super) started: GroupEnd,
-    /// The last group whose callers were answered.
-    pub(super) acknowledged: GroupEnd,
-    /// The end of the groups when the last sync began. No later group may touch a sector before it.
-    pub(super) sync_began: Position,
-    pub(super) synced: Position,
+    /// The last group whose write ended.
+    pub(super) written: GroupEnd,
+    /// The last group whose sync somebody waits for. It is never the open one.
+    pub(super) sync_wanted: GroupNumber,
+    /// The last group that a sync began for. No later group may touch a sector of it.
+    pub(super) sync_began: GroupEnd,
+    pub(super) synced: GroupEnd,
     /// The end of the last group with entries, until a later group records that it was synced.
     pub(super) unsealed: Option<Position>,
-    /// The ring is free before this.
-    pub(super) tail: Position,
     pub(super) stats: EngineStats,
 }
 
@@ -71,8 +92,29 @@ impl Queue {
 
     /// The bytes of the ring that are in use, or that the open group will take.
     pub(super) fn used_bytes(&self) -> u64 {
-        let open_bytes = self.log.end().bytes - self.started.mark.bytes;
+        let open_bytes = self.open_group.0.len() - GROUP_HEADER_BYTES;
         self.started.position.0 - self.tail.0 + open_bytes as u64
+    }
+
+    /// The last group that has come this far.
+    pub(super) fn reached(&self, stage: Stage) -> GroupNumber {
+        if stage == Stage::Written { self.written.group } else { self.synced.group }
+    }
+
+    /// Whether to write the open group. During a sync that helps only an entry that is answered
+    /// without one.
+    pub(super) fn can_write(&self) -> bool {
+        let [needs_write, needs_sync] = self.open_needs;
+        !self.is_writing && (needs_write || needs_sync && !self.is_syncing)
+    }
+
+    /// A sync never begins during a write, which may share a sector with the groups before it.
+    pub(super) fn can_sync(&self) -> bool {
+        !self.is_writing && !self.is_syncing && self.sync_wanted > self.synced.group
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.can_write() || self.can_sync()
     }
 
     /// Whether to flush the open group now. While many callers wait for a core, those answered
@@ -83,41 +125,44 @@ impl Queue {
 
     /// Whether the open group would wait unless a caller flushes it or wakes the writer.
     pub(super) fn needs_submit(&self) -> bool {
-        !self.is_flushing
-            && self.open_entries() > 0
+        self.can_write()
             && (self.writer == Writer::Idle
                 || self.writer == Writer::Delaying && self.is_worth_flushing())
     }
 
     /// Closes the open group. Returns its header, and its bytes with room for that header.
-    pub(super) fn begin_group(&mut self) -> (GroupHeader, Vec<u8>) {
-        let mut bytes = std::mem::take(&mut self.spare_group);
-        bytes.resize(GROUP_HEADER_BYTES, 0);
-        bytes.extend_from_slice(self.log.bytes_after(self.started.mark));
-        // Relaxed groups lie end to end, but a torn write must not reach a sector that was synced.
+    pub(super) fn begin_write(&mut self) -> (GroupHeader, Vec<u8>) {
+        self.spare_group.resize(GROUP_HEADER_BYTES, 0);
+        let bytes =
+            std::mem::replace(&mut self.open_group.0, std::mem::take(&mut self.spare_group));
+        // Groups lie end to end, but a torn write must not reach a sector that was synced.
         let follows = self.started.position;
-        let shares_synced_sector = self.sync_began.max(self.synced).next_sector() > follows;
+        let shares_synced_sector = self.sync_began.position.next_sector() > follows;
         let start = if shares_synced_sector { follows.next_sector() } else { follows };
         let end = Position(start.0 + bytes.len() as u64);
         self.unsealed = (self.open_entries() > 0).then_some(end);
-        self.started = GroupEnd {
-            ticket: Ticket(self.started.ticket.0 + 1),
-            position: end,
-            mark: self.log.end(),
-        };
-        self.is_flushing = true;
-        std::mem::swap(&mut self.open_waiters, &mut self.flushing_waiters);
-        (GroupHeader { start, end, follows, synced: self.synced }, bytes)
+        self.started =
+            GroupEnd { group: self.started.group.next(), position: end, mark: self.log.end() };
+        if std::mem::take(&mut self.open_needs)[Stage::Synced as usize] {
+            self.sync_wanted = self.started.group;
+        }
+        self.is_writing = true;
+        (GroupHeader { start, end, follows, synced: self.synced.position }, bytes)
     }
 
-    /// Notes that the group was written. Returns the callers to wake.
-    pub(super) fn end_group(&mut self, bytes: Vec<u8>) -> Vec<Waker> {
+    pub(super) fn end_write(&mut self, bytes: Vec<u8>) {
         self.stats.groups += 1;
-        self.stats.writes += self.started.mark.entries - self.acknowledged.mark.entries;
-        (self.acknowledged, self.spare_group) = (self.started, bytes);
-        self.unresumed +=
-            u64::from(self.flushing_waiters.len() as u32 / RESUME_SAMPLE * RESUME_SAMPLE);
-        let room = Vec::with_capacity(self.flushing_waiters.len());
-        std::mem::replace(&mut self.flushing_waiters, room)
+        self.stats.writes += self.started.mark.entries - self.written.mark.entries;
+        (self.written, self.spare_group) = (self.started, bytes);
+    }
+
+    /// The callers whose groups have reached `stage`.
+    pub(super) fn take_answered(&mut self, stage: Stage) -> Vec<Waker> {
+        let (last, mut answered) = (self.reached(stage), Vec::new());
+        while let Some(wakers) = self.waiters[stage as usize].take_through(last) {
+            self.unresumed += u64::from(wakers.len() as u32 / RESUME_SAMPLE * RESUME_SAMPLE);
+            if answered.is_empty() { answered = wakers } else { answered.extend(wakers) }
+        }
+        answered
     }
 }

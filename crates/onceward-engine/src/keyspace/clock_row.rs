@@ -8,6 +8,7 @@ use onceward_core::{Result, Span, Timestamp, codec};
 use super::{Blocked, Keyspace};
 use crate::catalog::{Catalog, Table};
 use crate::format::entry::{Entry, NewEntry, RowWrite};
+use crate::journal::EncodedEntry;
 
 /// The prefix of the empty tenant name, which no caller has. It sorts before all other rows.
 pub(crate) const CLOCK_ROW: &[u8] = &[0, 0];
@@ -24,13 +25,15 @@ pub(crate) fn saved_lead(catalog: &Catalog, entries: &[Entry]) -> Result<Span> {
 
 impl Keyspace {
     /// Appends the row, if the wall clock has stepped. The caller must submit it.
+    #[inline]
     pub(crate) fn save_clock_step(&self, now: Timestamp) -> Result<(), Blocked> {
         self.clock.save_step(now, |lead| {
             let value = Some(codec::encode(&lead).as_slice().into());
             let rows = &[RowWrite { key: CLOCK_ROW.into(), value }];
-            let entry = NewEntry { at: now, write: None, rows };
-            let appended = self.journal.append(&entry, None)?;
-            appended.map(drop).ok_or_else(|| Blocked::NeedsRoom(entry.bytes_bound()))
+            let bytes = &NewEntry { at: now, write: None, rows }.encode();
+            let entry = EncodedEntry { bytes, change: None, rows };
+            let appended = self.journal.lock().push(&entry, false)?;
+            appended.map(drop).ok_or(Blocked::NeedsRoom(bytes.len() as u64))
         })
     }
 }

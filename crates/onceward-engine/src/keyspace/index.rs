@@ -39,6 +39,11 @@ impl Index {
         entries.filter(move |entry| { entry.tag } == hash.tag()).map(|entry| entry.place)
     }
 
+    #[inline(always)]
+    pub(super) fn has_tag(&self, hash: KeyHash) -> bool {
+        self.0.find(widen(hash.tag()), |entry| { entry.tag } == hash.tag()).is_some()
+    }
+
     pub(super) fn insert(&mut self, entry: IndexEntry) {
         // Removals leave tombstones, and hashbrown answers them by doubling a table that is over
         // half full. A rebuild at the same size keeps memory level under steady expiry.

@@ -1,37 +1,30 @@
-//! Finding a key, and compare-and-set on it.
-//!
-//! The hot path is [`Keyspace::swap`]: lock the key's shard, compare, append to the journal's open
-//! group, unlock. The answer is given once that group is synced.
+//! Finding a key, and compare-and-set on it. The writes are in `swap.rs`.
 
 mod clock_row;
 mod index;
 mod shard;
-mod usage;
+mod swap;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(crate) use clock_row::{CLOCK_ROW, saved_lead};
-use crossbeam_utils::CachePadded;
 use event_listener::EventListener;
 use onceward_core::{
-    Caller, EncryptionMark, Error, ErrorKind, Expect, Quota, Record, RecordId, Result, Seen, Swap,
-    Swapped, Ticket, Timestamp, Usage, Write,
+    Caller, Error, ErrorKind, Quota, Record, RecordId, Result, Seen, Ticket, Timestamp, Usage,
 };
-use shard::{Recent, Shard};
+use shard::{Found, Shard};
 pub(crate) use shard::{ShardLoader, Shards};
-pub(crate) use usage::UsageTable;
 
 use crate::archive::{Archive, Pinned, Place};
 use crate::base::clock::StoreClock;
 use crate::base::fault::broken;
-use crate::base::sync::{Mutex, MutexGuard};
+use crate::base::sync::MutexGuard;
 use crate::base::telemetry;
-use crate::format::entry::{NewEntry, RowWrite};
 use crate::format::hash::{KeyHash, KeyHasher};
 use crate::fs::Reserve;
 use crate::journal::{Appended, Journal, Source};
-use crate::tables::{RowWrites, Tables};
+use crate::tables::Tables;
 
 /// New keys are refused while calls that take this much memory wait for the disk.
 const QUEUED_BYTES_MAX: u64 = 64 << 20;
@@ -79,26 +72,9 @@ impl From<Error> for Blocked {
     }
 }
 
-/// A key's newest write, which stays the newest for as long as this holds the shard's lock.
-struct Found<'a> {
-    shard: MutexGuard<'a, Shard>,
-    /// Expired or not.
-    record: Option<Arc<Record>>,
-    ticket: Ticket,
-    source: Source,
-    place: Option<Place>,
-}
-
-impl Found<'_> {
-    fn into_seen(self, now: Timestamp, clock: &StoreClock) -> Seen {
-        clock.seen(self.record.filter(|record| now < record.expires_at()), now)
-    }
-}
-
 pub(crate) struct Keyspace {
     pub(crate) hasher: KeyHasher,
     pub(crate) shards: Shards,
-    pub(crate) usage: CachePadded<Mutex<UsageTable>>,
     pub(crate) queued_bytes: AtomicU64,
     pub(crate) doubts_expired: AtomicU64,
     pub(crate) cap: Quota,
@@ -115,151 +91,59 @@ impl Keyspace {
         self.hasher.hash(id.as_bytes())
     }
 
-    /// Applies the swap if its condition holds, together with `rows`. The swap is in the store's
-    /// time, and the answer in the calendar's.
-    pub(crate) fn swap(
-        &self,
-        swap: &mut Swap,
-        rows: &RowWrites,
-        thread: Thread,
-    ) -> Result<Pending<Swapped>, Blocked> {
-        let hash = self.hash(swap.write.id());
-        let (found, now) = (self.find(hash, swap.write.id(), thread)?, self.clock.now());
-        // A restore may also end a claim that stayed open until past its expiry.
-        let restores =
-            matches!((&swap.write, swap.expect), (Write::Restore(_), Expect::Version(_)));
-        let live = found.record.as_deref().filter(|record| restores || now < record.expires_at());
-        if !swap.expect.is_met(live, now) {
-            let ticket = found.ticket;
-            return Ok(Pending::read(Swapped::Refused(found.into_seen(now, &self.clock)), ticket));
-        }
-        if self.encrypts && swap.starts_clear_text() {
-            return Err(EncryptionMark::refusal().into());
-        }
-        if let Write::Put(record) = &mut swap.write {
-            record.written_at = now;
-        }
-        let (id, (mut old, mut new)) = (swap.write.id(), (rows.old, rows.new));
-        old += found.record.as_deref().map(Record::usage).unwrap_or_default();
-        new += swap.write.record().map(Record::usage).unwrap_or_default();
-
-        // The quotas are checked and counted under one lock, so that racing claims cannot pass them.
-        let mut usage = self.usage.lock();
-        if swap.admits() {
-            self.check_room()?;
-            usage.admit(id, swap.binding(swap.quota), swap.binding(self.cap), old)?;
-        }
-        let entry = NewEntry { at: now, write: Some(&swap.write), rows: &rows.writes };
-        let appended = self.append(&entry, Some((hash, found.source)))?;
-        usage.replace(id.tenant_prefix(), old, new);
-        drop(usage);
-        let replaces_doubt =
-            live.is_none() && found.record.as_deref().is_some_and(Record::is_unsettled);
-        self.install(found, hash, &swap.write, appended)?;
-        if replaces_doubt {
-            self.note_doubt_expired(Some(id));
-        }
-        Ok(Pending::written(Swapped::Applied(self.clock.calendar_time(now)), appended))
-    }
-
     pub(crate) fn read(&self, id: &RecordId, thread: Thread) -> Result<Pending<Seen>, Blocked> {
-        let found = self.find(self.hash(id), id, thread)?;
-        let ticket = found.ticket;
-        Ok(Pending::read(found.into_seen(self.clock.now(), &self.clock), ticket))
+        let (_shard, found) = self.find(self.hash(id), id, thread)?;
+        Ok(self.seen(found, self.clock.now()))
     }
 
-    /// Writes to a tenant's tables, and to no key.
-    pub(crate) fn write_rows(&self, tenant: &[u8], rows: &RowWrites) -> Result<Appended, Blocked> {
-        let appended =
-            self.append(&NewEntry { at: self.clock.now(), write: None, rows: &rows.writes }, None)?;
-        self.usage.lock().replace(tenant, rows.old, rows.new);
-        Ok(appended)
+    fn seen(&self, found: Found, now: Timestamp) -> Pending<Seen> {
+        let live = found.record.filter(|record| now < record.expires_at());
+        Pending::read(self.clock.seen(live, now), found.ticket)
     }
 
-    /// Applies a write that recovery found or made. It goes to the next checkpoint, and not to the ring.
-    pub(crate) fn restore(&self, write: Option<&Write>, rows: &[RowWrite]) -> Result<()> {
-        let entry = NewEntry { at: Timestamp::default(), write, rows };
-        let Some(write) = write else {
-            self.journal.restore(&entry, None);
-            return Ok(());
-        };
-        let hash = self.hash(write.id());
-        let found = self.find(hash, write.id(), Thread::Recovery).map_err(Blocked::into_error)?;
-        let usage = |record: Option<&Record>| record.map(Record::usage).unwrap_or_default();
-        self.usage.lock().replace(
-            write.id().tenant_prefix(),
-            usage(found.record.as_deref()),
-            usage(write.record()),
-        );
-        let appended = self.journal.restore(&entry, Some((hash, found.source)));
-        self.install(found, hash, write, appended)
-    }
-
-    fn append(
+    /// Finds the key's newest write, which stays the newest for as long as its shard is locked.
+    #[inline(always)]
+    fn find(
         &self,
-        entry: &NewEntry<'_>,
-        key: Option<(KeyHash, Source)>,
-    ) -> Result<Appended, Blocked> {
-        self.save_clock_step(entry.at)?;
-        let appended = self.tables.publish(entry.rows, || self.journal.append(entry, key))?;
-        appended.ok_or_else(|| Blocked::NeedsRoom(entry.bytes_bound()))
-    }
-
-    /// Makes the write its key's newest, and wakes whoever waits for that.
-    fn install(
-        &self,
-        found: Found<'_>,
         hash: KeyHash,
-        write: &Write,
-        appended: Appended,
-    ) -> Result<()> {
-        let Found { mut shard, source, place, .. } = found;
-        let was_indexed =
-            place.is_none_or(|place| shard.index.remove(index::IndexEntry::new(hash, place)));
-        let record = write.record().filter(|record| record.is_open()).cloned().map(Arc::new);
-        let replaced = if let Source::Journal(number) = source { Some(number) } else { None };
-        shard.set_recent(
-            replaced,
-            Recent { tag: hash.tag(), number: appended.number, ticket: appended.ticket, record },
-        );
-        let watchers = if shard.watched.is_empty() { None } else { shard.watched.remove(&hash) };
-        drop(shard);
-        watchers.inspect(|watchers| _ = watchers.notify(usize::MAX));
-        if was_indexed {
-            Ok(())
-        } else {
-            Err(self.journal.stop(broken("a record that was found is in the index")))
+        id: &RecordId,
+        thread: Thread,
+    ) -> Result<(MutexGuard<'_, Shard>, Found), Blocked> {
+        self.journal.check()?;
+        let mut shard = self.shards.lock(hash);
+        match self.find_in_memory(&mut shard, hash, id, thread)? {
+            Some(found) => Ok((shard, found)),
+            None => self.find_in_archive(shard, hash, id, thread),
         }
     }
 
-    /// Finds the key, and lets go of its shard while it reads the archive.
-    fn find(&self, hash: KeyHash, id: &RecordId, thread: Thread) -> Result<Found<'_>, Blocked> {
-        self.journal.check()?;
-        let (mut places_read, mut archived) = (Vec::new(), Ok(None));
+    #[inline(always)]
+    fn find_in_memory(
+        &self,
+        shard: &mut Shard,
+        hash: KeyHash,
+        id: &RecordId,
+        thread: Thread,
+    ) -> Result<Option<Found>, Blocked> {
+        if matches!(thread, Thread::Callers(_)) && shard.queued.contains(&hash) {
+            return Err(Blocked::NeedsWorker);
+        }
+        Ok(shard.find_in_memory(hash, id, &self.journal)?)
+    }
+
+    /// It lets go of the shard while it reads.
+    fn find_in_archive<'a>(
+        &'a self,
+        mut shard: MutexGuard<'a, Shard>,
+        hash: KeyHash,
+        id: &RecordId,
+        thread: Thread,
+    ) -> Result<(MutexGuard<'a, Shard>, Found), Blocked> {
+        let (mut places_read, mut archived) = (Vec::new(), Ok(Found::NOTHING));
         loop {
-            let mut shard = self.shards.lock(hash);
-            if matches!(thread, Thread::Callers(_)) && shard.queued.contains(&hash) {
-                return Err(Blocked::NeedsWorker);
-            }
-            if let Some(Recent { number, ticket, record, .. }) =
-                shard.find_recent(hash, id, &self.journal)?
-            {
-                return Ok(Found {
-                    shard,
-                    record,
-                    ticket,
-                    source: Source::Journal(number),
-                    place: None,
-                });
-            }
             // Records never move. So if the index says the same as before, what was read is current.
-            // For a new key it says nothing, and nothing is read.
             if shard.index.places(hash).eq(places_read.iter().copied()) {
-                let (record, source, place) = match archived? {
-                    Some((record, source, place)) => (Some(record), source, Some(place)),
-                    None => (None, Source::Nowhere, None),
-                };
-                return Ok(Found { shard, record, ticket: Ticket::default(), source, place });
+                return Ok((shard, archived?));
             }
             places_read = shard.index.places(hash).collect();
             let files: Option<Vec<_>> =
@@ -269,6 +153,10 @@ impl Keyspace {
                 files.ok_or_else(|| self.journal.stop(broken("an indexed record has a file")))?;
             archived =
                 self.read_archived(id, files.iter().zip(places_read.iter().copied()), thread);
+            shard = self.shards.lock(hash);
+            if let Some(found) = self.find_in_memory(&mut shard, hash, id, thread)? {
+                return Ok((shard, found));
+            }
         }
     }
 
@@ -277,7 +165,7 @@ impl Keyspace {
         id: &RecordId,
         candidates: impl Iterator<Item = (&'a Pinned, Place)>,
         thread: Thread,
-    ) -> Result<Option<(Arc<Record>, Source, Place)>, Blocked> {
+    ) -> Result<Found, Blocked> {
         let caller = if let Thread::Callers(caller) = thread { caller } else { Caller::Blocking };
         let (mut found, mut damage) = (None, None);
         for (file, place) in candidates {
@@ -290,8 +178,13 @@ impl Keyspace {
                 record => record?,
             };
             let record = record.ok_or(Blocked::NeedsWorker)?;
-            if record.id == *id
-                && found.replace((record.into(), Source::Archive(location), place)).is_some()
+            if record.id != *id {
+                continue;
+            }
+            let (record, source) = (Some(record.into()), Source::Archive(location));
+            if found
+                .replace(Found { record, source, place: Some(place), ..Found::NOTHING })
+                .is_some()
             {
                 return Err(self
                     .archive
@@ -303,7 +196,7 @@ impl Keyspace {
         // either way, so it stays in the index until it expires.
         damage
             .filter(|_| found.is_none() && thread != Thread::Recovery)
-            .map_or(Ok(found), |error| Err(error.into()))
+            .map_or(Ok(found.unwrap_or(Found::NOTHING)), |error| Err(error.into()))
     }
 
     /// Whether another archived record has the same hash as one that does.
@@ -312,10 +205,12 @@ impl Keyspace {
     }
 
     /// Fails unless the disk and the memory can take new work.
+    #[inline]
     pub(crate) fn check_room(&self) -> Result<()> {
         self.reserve.admit().and_then(|()| self.check_queue(QUEUED_BYTES_MAX))
     }
 
+    #[inline]
     fn check_queue(&self, limit_bytes: u64) -> Result<()> {
         if self.queued_bytes.load(Relaxed) <= limit_bytes {
             return Ok(());
@@ -346,9 +241,9 @@ impl Keyspace {
     /// Listens for the next write to an open claim, unless that has happened already.
     pub(crate) fn watch(&self, claim: &Record) -> Option<EventListener> {
         let hash = self.hash(&claim.id);
-        let mut found = self.find(hash, &claim.id, Thread::Callers(Caller::Async)).ok()?;
+        let (mut shard, found) = self.find(hash, &claim.id, Thread::Callers(Caller::Async)).ok()?;
         found.record.filter(|record| record.version == claim.version)?;
-        Some(found.shard.watched.entry(hash).or_default().listen())
+        Some(shard.watched.entry(hash).or_default().listen())
     }
 
     /// The open claims for which `wanted` holds.
@@ -367,7 +262,7 @@ impl Keyspace {
 
     /// Takes freed records off their tenant's usage.
     pub(crate) fn uncount(&self, tenant: &[u8], freed: Usage) {
-        self.usage.lock().replace(tenant, freed, Usage::default());
+        self.journal.lock().usage().replace(tenant, freed, Usage::default());
     }
 }
 

@@ -13,20 +13,35 @@ use onceward_core::{Record, RecordId, Result, Ticket, Write};
 
 use super::index::{Index, IndexEntry, widen};
 use crate::archive::Place;
+use crate::base::fault::ensure;
 use crate::base::sync::{Mutex, MutexGuard};
 use crate::format::directory::DirectoryEntry;
 use crate::format::hash::KeyHash;
-use crate::journal::{ChangeNumber, Journal};
+use crate::journal::{Appended, ChangeNumber, Journal, Source};
 
 /// A key whose newest write is in the journal's log, or is an open claim.
-#[derive(Clone)]
-pub(super) struct Recent {
-    pub(super) tag: u32,
-    pub(super) number: ChangeNumber,
-    /// An answer about the key must wait until this is durable.
-    pub(super) ticket: Ticket,
+struct Recent {
+    tag: u32,
+    number: ChangeNumber,
+    ticket: Ticket,
     /// An open claim's is always here. Any other is decoded for its first duplicate.
+    record: Option<Arc<Record>>,
+}
+
+/// A key's newest write.
+pub(super) struct Found {
+    /// Expired or not.
     pub(super) record: Option<Arc<Record>>,
+    /// An answer about the key must wait for this.
+    pub(super) ticket: Ticket,
+    pub(super) source: Source,
+    /// Its entry in the index, if it is archived.
+    pub(super) place: Option<Place>,
+}
+
+impl Found {
+    pub(super) const NOTHING: Self =
+        Self { record: None, ticket: Ticket(0), source: Source::Nowhere, place: None };
 }
 
 #[derive(Default)]
@@ -40,13 +55,14 @@ pub(crate) struct Shard {
 }
 
 impl Shard {
-    /// The key's entry, with its record unless the write was a removal.
-    pub(super) fn find_recent(
+    /// The key's newest write, unless that may be in the archive.
+    #[inline(always)]
+    pub(super) fn find_in_memory(
         &mut self,
         hash: KeyHash,
         id: &RecordId,
         journal: &Journal,
-    ) -> Result<Option<Recent>> {
+    ) -> Result<Option<Found>> {
         for recent in
             self.recent.iter_hash_mut(widen(hash.tag())).filter(|recent| recent.tag == hash.tag())
         {
@@ -60,21 +76,42 @@ impl Shard {
                 },
             };
             if is_the_key {
-                return Ok(Some(recent.clone()));
+                let (record, source) = (recent.record.clone(), Source::Journal(recent.number));
+                return Ok(Some(Found { record, ticket: recent.ticket, source, place: None }));
             }
         }
-        Ok(None)
+        Ok((!self.index.has_tag(hash)).then_some(Found::NOTHING))
     }
 
-    pub(super) fn set_recent(&mut self, replaced: Option<ChangeNumber>, new: Recent) {
-        match replaced
-            .and_then(|old| self.recent.find_mut(widen(new.tag), |recent| recent.number == old))
-        {
+    /// Brings what a search for this hash reads into the processor's cache.
+    #[inline(always)]
+    pub(super) fn touch(&self, hash: KeyHash) {
+        let recent = self.recent.find(widen(hash.tag()), |recent| recent.tag == hash.tag());
+        std::hint::black_box(recent.is_some() || self.index.has_tag(hash));
+    }
+
+    /// Makes `write` its key's newest, in place of the one at `source` and `place`. Returns whoever
+    /// waits for that, to be woken once the shard is unlocked.
+    #[inline(always)]
+    pub(super) fn install(
+        &mut self,
+        (hash, source, place): (KeyHash, Source, Option<Place>),
+        write: &Write,
+        Appended { number, ticket, .. }: Appended,
+    ) -> Result<Option<Event>> {
+        let record = write.record().filter(|record| record.is_open()).cloned().map(Arc::new);
+        let new = Recent { tag: hash.tag(), number, ticket, record };
+        let replaced = match source {
+            Source::Journal(old) => self.recent.find_mut(widen(new.tag), |it| it.number == old),
+            _ => None,
+        };
+        match replaced {
             Some(recent) => *recent = new,
-            None => {
-                self.recent.insert_unique(widen(new.tag), new, |recent| widen(recent.tag));
-            }
+            None => _ = self.recent.insert_unique(widen(new.tag), new, |it| widen(it.tag)),
         }
+        let was_indexed = place.is_none_or(|it| self.index.remove(IndexEntry::new(hash, it)));
+        ensure(was_indexed, "a record that was found is in the index")?;
+        Ok(if self.watched.is_empty() { None } else { self.watched.remove(&hash) })
     }
 
     pub(super) fn open_claims(&self) -> impl Iterator<Item = &Arc<Record>> {
@@ -85,6 +122,7 @@ impl Shard {
 
     /// Ends a checkpointed write's time as a recent one, and indexes its entry if it has one.
     /// It does nothing, and says so, if the key has had a newer write.
+    #[inline]
     pub(crate) fn hand_over(
         &mut self,
         hash: KeyHash,
@@ -113,11 +151,49 @@ pub(crate) struct Shards(Box<[CachePadded<Mutex<Shard>>]>);
 
 impl Shards {
     pub(crate) fn lock(&self, hash: KeyHash) -> MutexGuard<'_, Shard> {
-        self.0[hash.bucket() & (self.0.len() - 1)].lock()
+        self.0[self.index_of(hash)].lock()
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(crate) fn index_of(&self, hash: KeyHash) -> usize {
+        hash.bucket() & (self.0.len() - 1)
+    }
+
+    /// Locks the shards of all these keys. The order is fixed, so two callers cannot deadlock.
+    pub(super) fn lock_many(&self, hashes: &[KeyHash]) -> LockedShards<'_> {
+        let mut is_wanted = vec![false; self.0.len()];
+        hashes.iter().for_each(|hash| is_wanted[self.index_of(*hash)] = true);
+        let shards = self.0.iter().zip(is_wanted);
+        let locked = shards.map(|(shard, is_wanted)| {
+            let shard = is_wanted.then(|| shard.lock())?;
+            let queued = shard.queued.len();
+            Some((shard, queued))
+        });
+        LockedShards(locked.collect())
     }
 
     pub(super) fn each(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
         self.0.iter().map(|shard| shard.lock())
+    }
+}
+
+/// Each locked shard has the length that its `queued` had, to which unlocking cuts that back.
+pub(super) struct LockedShards<'a>(Vec<Option<(MutexGuard<'a, Shard>, usize)>>);
+
+impl LockedShards<'_> {
+    #[inline]
+    pub(super) fn of(&mut self, hash: KeyHash) -> &mut Shard {
+        let index = hash.bucket() & (self.0.len() - 1);
+        &mut self.0[index].as_mut().expect("locked for this key").0
+    }
+}
+
+impl Drop for LockedShards<'_> {
+    fn drop(&mut self) {
+        self.0.iter_mut().flatten().for_each(|(shard, queued)| shard.queued.truncate(*queued));
     }
 }
 

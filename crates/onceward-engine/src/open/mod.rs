@@ -17,7 +17,6 @@ use crate::archive::{Appender, Archive, FileSlot};
 use crate::base::clock::StoreClock;
 use crate::base::config::{Config, Opening};
 use crate::base::fault::damaged;
-use crate::base::sync::Mutex;
 use crate::base::telemetry;
 use crate::catalog::{Catalog, Storage, Table};
 use crate::format::directory::DirectoryRow;
@@ -27,8 +26,8 @@ use crate::format::group::Ring;
 use crate::format::header::{CATALOG_MAGIC, Header};
 use crate::format::meta::{FileInfo, Meta};
 use crate::fs::{Directory, Lock, NamedFile, Reserve, SECTOR_BYTES, in_directory};
-use crate::journal::{Journal, JournalFile, RingImage};
-use crate::keyspace::{CLOCK_ROW, Keyspace, ShardLoader, Shards, UsageTable, saved_lead};
+use crate::journal::{Journal, JournalFile, RingImage, UsageTable};
+use crate::keyspace::{CLOCK_ROW, Keyspace, ShardLoader, Shards, saved_lead};
 use crate::tables::{self, Tables};
 use crate::upkeep::{Schedule, Upkeep};
 
@@ -91,13 +90,12 @@ pub(crate) fn open(
     let keyspace = Arc::new(Keyspace {
         hasher: meta.hash_seed.hasher(config.hash_mask),
         shards,
-        usage: Mutex::new(usage).into(),
         queued_bytes: 0.into(),
         doubts_expired: 0.into(),
         cap: config.cap,
         encrypts: meta.flags.encrypts,
         clock: StoreClock::new(config.clock.clone(), last_time, saved_lead(&catalog, &entries)?),
-        journal: Journal::new(journal, meta.ring, config.durability, wake_upkeep).into(),
+        journal: Journal::new(journal, meta.ring, usage, config.durability, wake_upkeep).into(),
         archive,
         tables: Tables::new(catalog.clone(), config.transaction_bytes_max).into(),
         reserve,
@@ -236,7 +234,7 @@ fn recover(store: &OpenStore, meta: &Meta, entries: Vec<Entry>) -> Result<()> {
     let view = store.upkeep.view()?;
     view.snapshot.each(Table::Rows, &view.meta.digests, |key, value| {
         let used = tables::usage(key, (key != CLOCK_ROW).then_some(value.len()));
-        keyspace.usage.lock().replace(tables::tenant_prefix(key), Usage::default(), used);
+        keyspace.journal.lock().usage().replace(tables::tenant_prefix(key), Usage::default(), used);
         Ok(())
     })?;
     telemetry::recovered(replayed, claims.len());

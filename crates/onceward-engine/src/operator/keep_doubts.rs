@@ -7,13 +7,12 @@ use crate::catalog::Table;
 use crate::format::directory::{DirectoryEntry, DirectoryRow, Kind};
 use crate::keyspace::Thread;
 use crate::open::OpenStore;
-use crate::tables::RowWrites;
 
 /// Runs just after recovery, which leaves every key in doubt in the archive. What a full disk or
 /// damage keeps it from, it leaves to the next opening.
 pub(crate) fn keep_doubts(store: &OpenStore) -> Result<()> {
     let OpenStore { keyspace, upkeep, .. } = store;
-    if keyspace.usage.lock().total.abandoned == 0 {
+    if keyspace.journal.lock().usage().total.abandoned == 0 {
         return Ok(());
     }
     let (view, now) = (upkeep.view()?, keyspace.clock.now());
@@ -27,9 +26,7 @@ pub(crate) fn keep_doubts(store: &OpenStore) -> Result<()> {
             let Some(kept) = kept.filter(|_| now < record.expires_at()) else { return Ok(()) };
             keyspace.check_room()?;
             let mut swap = Swap::new(Expect::Version(record.version), Write::Restore(kept));
-            upkeep
-                .with_room(|| keyspace.swap(&mut swap, &RowWrites::default(), Thread::Workers))
-                .map(drop)
+            upkeep.with_room(|| keyspace.swap(&mut swap, None, Thread::Workers)).map(drop)
         });
         Ok(())
     })?;

@@ -30,14 +30,15 @@ impl Tables {
     }
 
     /// Runs `append`, which puts `rows` in the journal, and shows them to readers in the same step.
-    pub(crate) fn publish(
+    #[inline]
+    pub(crate) fn publish<E>(
         &self,
         rows: &[RowWrite],
-        append: impl FnOnce() -> Result<Option<Appended>>,
-    ) -> Result<Option<Appended>> {
+        append: impl FnOnce() -> Result<Appended, E>,
+    ) -> Result<Appended, E> {
         let recent = (!rows.is_empty()).then(|| self.recent.write());
-        let appended = append()?;
-        if let (Some(mut recent), Some(Appended { ticket, .. })) = (recent, appended) {
+        let appended @ Appended { ticket, .. } = append()?;
+        if let Some(mut recent) = recent {
             recent.extend(rows.iter().map(|row| (row.key.clone(), (row.value.clone(), ticket))));
         }
         Ok(appended)

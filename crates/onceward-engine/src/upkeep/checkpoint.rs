@@ -43,7 +43,7 @@ impl<'a> Changes<'a> {
         let (changes, none) = (log.changes(), Vec::new);
         let mut sorted = Self {
             log,
-            to_archive: none(),
+            to_archive: Vec::with_capacity(changes.len()),
             open_claims: none(),
             to_drop: none(),
             replaced_records: Vec::new(),
@@ -91,6 +91,14 @@ impl<'a> Changes<'a> {
         self.to_archive.iter().map(new_record).collect()
     }
 
+    /// Leaves out the open claims among these changes, and says whether there were any.
+    pub(super) fn skip_claims(&mut self, replaced: &[ChangeNumber]) -> bool {
+        let count = self.open_claims.len();
+        self.open_claims
+            .retain(|&index| replaced.binary_search(&self.log.number_of(index)).is_err());
+        self.open_claims.len() < count
+    }
+
     /// Each open claim's id and record.
     pub(super) fn claims(&self) -> impl Iterator<Item = Result<(&'a [u8], &'a [u8])>> {
         let changes = self.open_claims.iter().map(|&index| &self.log.changes()[index]);
@@ -128,16 +136,21 @@ impl<'a> Changes<'a> {
     ) -> Result<u64> {
         let (log, mut freed) = (self.log, 0);
         saved.extend(self.open_claims.iter().map(|&index| (log.number_of(index), Saved::Claim)));
-        for (&index, entry) in
-            self.to_archive.iter().zip(appended.rows.iter().flat_map(|row| &row.entries))
-        {
-            let number = log.number_of(index);
-            if !keyspace.shards.lock(entry.hash).hand_over(
-                entry.hash,
-                number,
-                Some(Place::of(entry)),
-            ) {
-                saved.insert(number, Saved::Archived(entry.location));
+        // Shard by shard, so that each is locked once, and its tables are fetched from memory once.
+        let mut by_shard = vec![Vec::new(); keyspace.shards.count()];
+        let expected_keys = self.to_archive.len() / by_shard.len() * 2 + 4;
+        by_shard.iter_mut().for_each(|keys| keys.reserve(expected_keys));
+        let entries = appended.rows.iter().flat_map(|row| &row.entries);
+        for (&index, entry) in self.to_archive.iter().zip(entries) {
+            by_shard[keyspace.shards.index_of(entry.hash)].push((log.number_of(index), entry));
+        }
+        for keys in by_shard {
+            let Some((_, first)) = keys.first() else { continue };
+            let mut shard = keyspace.shards.lock(first.hash);
+            for (number, entry) in keys {
+                if !shard.hand_over(entry.hash, number, Some(Place::of(entry))) {
+                    saved.insert(number, Saved::Archived(entry.location));
+                }
             }
         }
         for &index in &self.to_drop {

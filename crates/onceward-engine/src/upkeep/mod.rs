@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use checkpoint::{Changes, Saved};
-use onceward_core::{Caller, Expect, RecordId, Result, Swap, Ticket, Timestamp, Write, rules};
+use onceward_core::{Caller, Expect, RecordId, Result, Swap, Timestamp, Write, rules};
 pub(crate) use schedule::Schedule;
 
 use crate::archive::{Appender, Pinned, Place};
@@ -19,9 +19,8 @@ use crate::catalog::{Catalog, Snapshot, Table, Update};
 use crate::format::directory::{DirectoryEntry, Kind};
 use crate::format::frame::FileNumber;
 use crate::format::meta::Meta;
-use crate::journal::ChangeNumber;
+use crate::journal::{ChangeNumber, GroupNumber, Stage};
 use crate::keyspace::{Blocked, Keyspace, Thread};
-use crate::tables::RowWrites;
 
 /// One commit frees about this many records, so that it never keeps a checkpoint waiting for long.
 const SWEEP_STEP_RECORDS: usize = 20_000;
@@ -39,6 +38,18 @@ struct State {
     appender: Appender,
     schedule: Schedule,
     saved: HashMap<ChangeNumber, Saved>,
+    /// Whether the catalog lacks claims that were open at its cut. See [`EndedClaims`].
+    lacks_claims: bool,
+}
+
+/// What a checkpoint does with a claim that was open at its cut, and whose next write is synced by
+/// the time of the commit. Under load that is nearly every open claim.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum EndedClaims {
+    /// Recovery finds that next write in the ring, and needs nothing from before it.
+    Skip,
+    /// For a reader of the catalog alone, such as a backup.
+    Save,
 }
 
 /// The store as of one commit. Its files are not deleted while this lives.
@@ -56,7 +67,13 @@ impl Upkeep {
         appender: Appender,
         schedule: Schedule,
     ) -> Self {
-        let state = Mutex::new(State { meta, appender, schedule, saved: HashMap::new() });
+        let state = Mutex::new(State {
+            meta,
+            appender,
+            schedule,
+            saved: HashMap::new(),
+            lacks_claims: false,
+        });
         Self { keyspace, catalog, state, first_expiry_micros: u64::MAX.into() }
     }
 
@@ -66,11 +83,11 @@ impl Upkeep {
         work(&mut state).map_err(|error| journal.stop(error))
     }
 
-    /// Checkpoints the acknowledged writes, and counts the expired records that this freed.
+    /// Checkpoints the journal's written groups, and counts the expired records that this freed.
     pub(crate) fn checkpoint(&self) -> Result<u64> {
         self.take_turn(|state| match self.keyspace.journal.backlog().bytes {
             0 => Ok(0),
-            _ => self.run_checkpoint(state, &[]),
+            _ => self.run_checkpoint(state, &[], EndedClaims::Skip),
         })
     }
 
@@ -82,7 +99,7 @@ impl Upkeep {
     /// Checkpoints what recovery has restored, which replaces the catalog's `claims`.
     pub(crate) fn checkpoint_recovered(&self, claims: &[RecordId]) -> Result<()> {
         self.take_turn(|state| {
-            self.run_checkpoint(state, claims)?;
+            self.run_checkpoint(state, claims, EndedClaims::Save)?;
             // A second commit puts every earlier copy of the journal two commits behind, where it
             // cannot pass for one whose header was about to be written.
             self.commit(state, |_| Ok(()))
@@ -91,10 +108,15 @@ impl Upkeep {
 
     /// Each step must be durable before the next begins: the archive's files, the catalog, and the
     /// journal's header. Only then may the ring be overwritten, and the log be let go.
-    fn run_checkpoint(&self, state: &mut State, ended_claims: &[RecordId]) -> Result<u64> {
+    fn run_checkpoint(
+        &self,
+        state: &mut State,
+        recovered_claims: &[RecordId],
+        ended_claims: EndedClaims,
+    ) -> Result<u64> {
         let Keyspace { journal, archive, tables, clock, .. } = &*self.keyspace;
         let ((log, end), now) = (journal.freeze(), clock.now());
-        let changes = Changes::sort_out(&log, &mut state.saved, now)?;
+        let mut changes = Changes::sort_out(&log, &mut state.saved, now)?;
         let appended = state.appender.append(archive, &changes.new_records(), now)?;
         let marked_rows = changes.mark_replaced(&self.catalog.snapshot()?, &state.schedule)?;
         appended.rows.iter().for_each(|row| state.schedule.add(row));
@@ -103,12 +125,14 @@ impl Upkeep {
         let newest_rows: BTreeMap<_, _> =
             log.rows().iter().map(|row| (&row.key, row.value.as_deref())).collect();
 
+        state.lacks_claims =
+            ended_claims == EndedClaims::Skip && changes.skip_claims(&journal.replaced_in_frozen());
         state.meta.cut = end.position;
-        state.meta.flags.is_backup &= end.ticket == Ticket::default();
+        state.meta.flags.is_backup &= end.group == GroupNumber::default();
         self.commit(state, |update| {
             update.add_appended(&appended)?;
             marked_rows.iter().try_for_each(|row| update.set_directory_row(row))?;
-            for id in ended_claims
+            for id in recovered_claims
                 .iter()
                 .map(RecordId::as_bytes)
                 .chain(changes.replaced_claims.iter().copied())
@@ -121,7 +145,7 @@ impl Upkeep {
             newest_rows.into_iter().try_for_each(|(key, value)| update.set(Table::Rows, key, value))
         })?;
         let freed = changes.hand_over(&appended, &self.keyspace, &mut state.saved)?;
-        tables.forget_through(end.ticket);
+        tables.forget_through(end.group.ticket(Stage::Synced));
         telemetry::checkpointed(log.changes().len());
         journal.release(log);
         Ok(freed)
@@ -165,7 +189,11 @@ impl Upkeep {
             };
             journal.drain()?;
             self.take_turn(|state| {
-                if journal.has_room(bytes) { Ok(0) } else { self.run_checkpoint(state, &[]) }
+                if journal.has_room(bytes) {
+                    Ok(0)
+                } else {
+                    self.run_checkpoint(state, &[], EndedClaims::Skip)
+                }
             })?;
         }
     }
@@ -236,7 +264,7 @@ impl Upkeep {
         for claim in keyspace.open_claims(|claim| !claim.is_held(now)) {
             let Some(abandoned) = rules::lapse(&claim, now) else { continue };
             let mut swap = Swap::new(Expect::Version(claim.version), Write::Restore(abandoned));
-            self.with_room(|| keyspace.swap(&mut swap, &RowWrites::default(), Thread::Workers))?;
+            self.with_room(|| keyspace.swap(&mut swap, None, Thread::Workers))?;
             keyspace.journal.submit(Caller::Async);
         }
         Ok(())
@@ -251,6 +279,9 @@ impl Upkeep {
 
     pub(crate) fn view(&self) -> Result<View<'_>> {
         self.take_turn(|state| {
+            if state.lacks_claims {
+                self.run_checkpoint(state, &[], EndedClaims::Save)?;
+            }
             Ok(View {
                 snapshot: self.catalog.snapshot()?,
                 meta: state.meta,

@@ -184,7 +184,7 @@ async fn admit(
     let format_1 = || {
         let mut parts = parts.clone();
         parts.extensions.insert(Format1);
-        Some(base_fingerprint(settings, &parts, &body))
+        base_fingerprint(settings, &parts, &body)
     };
     let claim = claim(settings, tenant, key, parts, &body)?;
     let label = || {

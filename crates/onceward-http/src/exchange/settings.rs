@@ -143,7 +143,7 @@ impl Settings {
         onceward::internal::is_same_store(&self.store, &other.store)
             && rules(self) == rules(other)
             && self.protocol == other.protocol
-            && self.fields.is_same_as(&other.fields)
+            && self.fields == other.fields
             && self.fingerprint_headers == other.fingerprint_headers
             && self.stored_headers == other.stored_headers
     }

@@ -106,29 +106,12 @@ impl IdempotencyLayer {
         self.with(|settings| (settings.fields, settings.fingerprint) = (fields, None))
     }
 
-    /// Selects, by name, the top-level JSON members and multipart fields that count in the default
-    /// fingerprint. For nested fields and URL-encoded forms, see
-    /// [`fingerprint_without`](Self::fingerprint_without).
-    ///
-    /// ```
-    #[doc = include_str!("example_start.txt")]
-    /// let layer = layer.fingerprint_fields(|name| name != "sent_at");
-    /// let app = Router::new().route("/", post(async || "charged")).layer(layer);
-    ///
-    /// send(&app, post_with_key("k1"), r#"{"amount":10,"sent_at":1}"#).await;
-    /// assert!(is_replay(&send(&app, post_with_key("k1"), r#"{"amount":10,"sent_at":2}"#).await));
-    /// # Ok(()) }
-    /// ```
-    pub fn fingerprint_fields(self, counts: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
-        self.with_fields(Fields::TopLevel(Arc::new(counts)))
-    }
-
     /// Leaves these fields of the body, and all inside them, out of the default fingerprint.
     ///
     /// Each is a JSON Pointer (RFC 6901), in which `*` stands for any name or index. In a form,
     /// `/meta/sent_at` is the field `meta[sent_at]`. A pointer that does not start with `/` gives
-    /// every request a 500. Of this option, [`fingerprint_only`](Self::fingerprint_only),
-    /// `fingerprint_fields` and `fingerprint`, the last one holds.
+    /// every request a 500. Of this option, [`fingerprint_only`](Self::fingerprint_only)
+    /// and `fingerprint`, the last one holds.
     ///
     /// ```
     #[doc = include_str!("example_start.txt")]

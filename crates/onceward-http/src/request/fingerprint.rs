@@ -121,7 +121,7 @@ async fn multipart(
     let whole = stream::iter([Ok::<_, Infallible>(Bytes::copy_from_slice(body))]);
     let mut form = multer::Multipart::new(whole, multer::parse_boundary(content_type)?);
     while let Some(field) = form.next_field().await? {
-        if !field.name().is_none_or(|name| fields.counts_multipart(name)) {
+        if !field.name().is_none_or(|name| fields.counts_form(name)) {
             continue;
         }
         let mut headers: Vec<_> = field.headers().iter().collect();

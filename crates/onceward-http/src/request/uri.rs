@@ -27,6 +27,7 @@ pub(crate) fn format_1_uri(parts: &Parts) -> Option<&Uri> {
 
 /// Whether a version of axum that this build cannot read has stripped a prefix from the path.
 pub(crate) fn is_path_hidden(parts: &Parts) -> bool {
-    // Only `Debug` shows an extension whose type cannot be named.
+    // Only `Debug` shows an extension whose type cannot be named. Nobody promises that text, so the
+    // test `a_nested_router_whose_whole_path_is_hidden_is_refused` pins it.
     original_uri(parts).is_none() && format!("{:?}", parts.extensions).contains("::NestedPath")
 }

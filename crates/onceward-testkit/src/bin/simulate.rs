@@ -19,6 +19,9 @@ struct Args {
     /// Go on to further seeds until there have been this many power cuts
     #[arg(long, default_value_t = 0)]
     power_cuts: u64,
+    /// Run every seed with `Durability::ClaimsSynced`
+    #[arg(long, group = "mode")]
+    claims_synced: bool,
     /// Inject no faults
     #[arg(long, group = "mode")]
     no_faults: bool,
@@ -64,6 +67,7 @@ fn main() {
         (Some(operation), _) => Faults::At(operation, Fault::Halt),
         (_, Some(operation)) => Faults::At(operation, Fault::Fail),
         _ if args.no_faults || args.every_operation => Faults::None,
+        _ if args.claims_synced => Faults::RandomWithClaimsSynced,
         _ => Faults::Random,
     };
     let (mut total, mut runs): (Report, u64) = (run_seed(args.seed, args.steps, faults), 1);

@@ -57,15 +57,15 @@ pub fn racing_batches_share_no_key(open: Open<'_>) {
     let items = |count: u16| (0..count).map(|key| (key.to_be_bytes(), fingerprint()));
     let work = || {
         let outcomes = (0u16..).zip(tenant.claim_many(items(500)).blocking().unwrap());
-        let won = outcomes.filter_map(|(key, outcome)| match outcome.unwrap() {
+        let owned = outcomes.filter_map(|(key, outcome)| match outcome.unwrap() {
             Outcome::Claimed(claim) => Some((claim, key.to_be_bytes())),
             _ => None,
         });
-        tenant.complete_many(won).blocking().unwrap().into_iter().map(Result::unwrap).count()
+        tenant.complete_many(owned).blocking().unwrap().into_iter().map(Result::unwrap).count()
     };
-    let won =
+    let owned =
         thread::scope(|scope| [(); 3].map(|()| scope.spawn(work)).map(|it| it.join().unwrap()));
-    assert_eq!(won.iter().sum::<usize>(), 500);
+    assert_eq!(owned.iter().sum::<usize>(), 500);
     let mut claims = Vec::new();
     for (key, outcome) in (0u16..).zip(tenant.claim_many(items(2000)).blocking().unwrap()) {
         match outcome.unwrap() {
@@ -75,6 +75,30 @@ pub fn racing_batches_share_no_key(open: Open<'_>) {
     }
     let stored = tenant.complete_many(claims).blocking().unwrap();
     assert_eq!(stored.into_iter().map(Result::unwrap).count(), 1500);
+}
+
+pub fn batches_never_wait_for_each_other_in_a_circle(open: Open<'_>) {
+    const KEYS: u8 = 20;
+    let tenant = open(Store::builder()).tenant("shop").unwrap();
+    // Each batch finds keys to claim and keys to wait for, whichever of them is sent first.
+    let blockers = [5, 15].map(|key| claimed(tenant.claim([key], fingerprint()).blocking()));
+    let consume = |keys: Vec<u8>| {
+        let batch = tenant.claim_many(keys.into_iter().map(|key| ([key], fingerprint())));
+        let mine = batch.wait(LONG).blocking().unwrap().into_iter().filter_map(|it| match it {
+            Ok(Outcome::Claimed(claim)) => Some((claim, "")),
+            Ok(Outcome::Completed(_)) => None,
+            other => panic!("{other:?}"),
+        });
+        tenant.complete_many(mine).blocking().unwrap().into_iter().map(Result::unwrap).count()
+    };
+    let completed = thread::scope(|scope| {
+        let orders = [(0..KEYS).collect(), (0..KEYS).rev().collect(), (10..KEYS).collect()];
+        let consumers = orders.map(|keys| scope.spawn(|| consume(keys)));
+        thread::sleep(SHORT / 4);
+        blockers.into_iter().for_each(|claim| claim.release().blocking().unwrap());
+        consumers.map(|consumer| consumer.join().unwrap())
+    });
+    assert_eq!(completed.iter().sum::<usize>(), usize::from(KEYS));
 }
 
 pub fn a_batch_takes_the_options_of_a_claim(open: Open<'_>) {

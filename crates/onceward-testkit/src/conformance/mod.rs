@@ -47,6 +47,7 @@ macro_rules! conformance_tests {
             claims::an_oversized_result_is_never_silent,
             batches::each_item_gets_its_own_answer,
             batches::racing_batches_share_no_key,
+            batches::batches_never_wait_for_each_other_in_a_circle,
             batches::a_batch_takes_the_options_of_a_claim,
             batches::a_typed_batch_reports_on_each_message,
             batches::an_atomic_call_commits_once_or_is_unsupported,

@@ -8,7 +8,7 @@ use onceward_engine::fs::{Directory, File, Lock};
 use parking_lot::MutexGuard;
 
 use super::inode::{Inode, SECTOR};
-use super::{NameChange, Operation, SimDisk, State, random_fate};
+use super::{NameChange, Operation, SimDisk, State, random_outcome};
 
 fn outcome(failed: bool) -> io::Result<()> {
     if failed { Err(io::Error::other("simulated fault")) } else { Ok(()) }
@@ -191,7 +191,7 @@ impl File for SimFile {
         if !fails {
             inode.sync();
         } else if !state.halted {
-            inode.write_back_badly(&mut state.rng, &mut random_fate);
+            inode.write_back_badly(&mut state.rng, &mut random_outcome);
         }
         outcome(fails)
     }

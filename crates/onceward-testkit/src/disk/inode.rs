@@ -10,7 +10,7 @@ pub(super) type Sector = Arc<[u8; SECTOR]>;
 
 /// What a power cut does to a sector that was written but not synced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum AfterCut {
     /// One of its writes reached the disk, not always the last.
     Kept,
     /// It holds what it held at the last sync.
@@ -90,16 +90,16 @@ impl Inode {
     pub(super) fn write_back_badly(
         &mut self,
         rng: &mut Rng,
-        fate: &mut dyn FnMut(&mut Rng) -> Fate,
+        outcome: &mut dyn FnMut(&mut Rng) -> AfterCut,
     ) {
         for (number, versions) in std::mem::take(&mut self.dirty) {
             let mut sector = versions
                 [if rng.bool() { versions.len() - 1 } else { rng.usize(..versions.len()) }]
             .clone();
-            match fate(rng) {
-                Fate::Dropped => continue,
-                Fate::Kept => {}
-                Fate::Garbled => {
+            match outcome(rng) {
+                AfterCut::Dropped => continue,
+                AfterCut::Kept => {}
+                AfterCut::Garbled => {
                     let from = rng.usize(..SECTOR) >> rng.u8(..12);
                     rng.fill(&mut Arc::make_mut(&mut sector)[from..]);
                 }
@@ -108,8 +108,12 @@ impl Inode {
         }
     }
 
-    pub(super) fn power_cut(&mut self, rng: &mut Rng, fate: &mut dyn FnMut(&mut Rng) -> Fate) {
-        self.write_back_badly(rng, fate);
+    pub(super) fn power_cut(
+        &mut self,
+        rng: &mut Rng,
+        outcome: &mut dyn FnMut(&mut Rng) -> AfterCut,
+    ) {
+        self.write_back_badly(rng, outcome);
         let sizes = std::mem::take(&mut self.unsynced_sizes);
         self.size = sizes.get(rng.usize(..=sizes.len())).copied().unwrap_or(self.platter_size);
         self.platter_size = self.size;

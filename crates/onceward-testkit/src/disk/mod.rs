@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use fastrand::Rng;
-pub use inode::Fate;
+pub use inode::AfterCut;
 use inode::{Inode, SECTOR};
 use parking_lot::Mutex;
 
@@ -169,13 +169,13 @@ impl SimDisk {
         (state.halted, state.locked) = (false, false);
     }
 
-    /// Cuts the power. Each unsynced sector, length and name meets a random fate.
+    /// Cuts the power. Each unsynced sector, length and name is kept, dropped or garbled at random.
     pub fn power_cut(&self) {
         let mood = self.0.lock().rng.u8(..4);
         self.cut(&mut |rng| match (mood, rng.u8(..8)) {
-            (0, 1..) => Fate::Kept,
-            (1, _) => Fate::Dropped,
-            _ => random_fate(rng),
+            (0, 1..) => AfterCut::Kept,
+            (1, _) => AfterCut::Dropped,
+            _ => random_outcome(rng),
         });
     }
 
@@ -184,15 +184,15 @@ impl SimDisk {
         self.0.lock().inodes.iter().map(|inode| inode.dirty.len()).sum()
     }
 
-    /// Cuts the power, with a chosen fate for each unsynced sector in turn.
-    pub fn power_cut_with(&self, mut fates: impl Iterator<Item = Fate>) {
-        self.cut(&mut |_| fates.next().expect("a fate for each unsynced sector"));
+    /// Cuts the power, with a chosen outcome for each unsynced sector in turn.
+    pub fn power_cut_with(&self, mut outcomes: impl Iterator<Item = AfterCut>) {
+        self.cut(&mut |_| outcomes.next().expect("a outcome for each unsynced sector"));
     }
 
-    fn cut(&self, fate: &mut dyn FnMut(&mut Rng) -> Fate) {
+    fn cut(&self, outcome: &mut dyn FnMut(&mut Rng) -> AfterCut) {
         self.kill();
         let state = &mut *self.0.lock();
-        state.inodes.iter_mut().for_each(|inode| inode.power_cut(&mut state.rng, fate));
+        state.inodes.iter_mut().for_each(|inode| inode.power_cut(&mut state.rng, outcome));
         for change in
             std::mem::take(&mut state.unsynced_names).into_iter().filter(|_| state.rng.bool())
         {
@@ -254,8 +254,8 @@ impl SimDisk {
     }
 }
 
-fn random_fate(rng: &mut Rng) -> Fate {
-    [Fate::Kept, Fate::Dropped, Fate::Garbled][rng.usize(..3)]
+fn random_outcome(rng: &mut Rng) -> AfterCut {
+    [AfterCut::Kept, AfterCut::Dropped, AfterCut::Garbled][rng.usize(..3)]
 }
 
 impl State {

@@ -4,7 +4,7 @@
 
 use onceward::{Atomic, Error, ErrorKind, Outcome, Result, Status};
 use onceward_core::ready;
-use onceward_engine::Step;
+use onceward_engine::Task;
 
 use super::Sim;
 use super::calls::{Call, Holder, Kind, increment};
@@ -65,7 +65,11 @@ impl Sim {
         for Holder { key, owner, claim } in holders {
             let result = self.fresh_bytes();
             let deed = Deed::Complete(result.clone());
-            expected.push((key, self.keys[key].apply(|state| state.key.act(owner, &deed, now))));
+            let (holds, moment) = self.keys[key].apply(|state| state.key.act(owner, &deed, now));
+            if holds && claim.attempt() == 1 {
+                self.keys[key].note_plain_success();
+            }
+            expected.push((key, (holds, moment)));
             items.push((claim, result));
         }
         let stored =
@@ -137,7 +141,7 @@ impl Sim {
     fn start_read_and_write(&mut self, call: Call) {
         let mut call = self.poll(call);
         for _ in 0..2 {
-            self.background(Step::Deferred);
+            self.background(Task::Deferred);
             call = call.and_then(|call| self.poll(call));
         }
         self.keep(call);

@@ -7,7 +7,7 @@ use onceward::{
     Claim, Error, ErrorKind, Fingerprint, Outcome, Record, Resolution, Result, Status, Transaction,
 };
 use onceward_core::BoxFuture;
-use onceward_engine::Step;
+use onceward_engine::Task;
 
 use super::Sim;
 use super::history::{History, Moment};
@@ -97,14 +97,14 @@ impl Sim {
             kind: Kind::Claim(ask.owner, heard, claim.into_future()),
         });
         if takes_two_swaps {
-            self.background(Step::Deferred);
-            self.background(Step::Flush);
+            self.background(Task::Deferred);
+            self.background(Task::Flush);
             call = call.and_then(|call| self.poll(call));
         }
         // The second swap may wait for a worker, and a sweep must not get in before it. A refusal
         // for lack of room must also be known before the model goes on.
         if takes_two_swaps || self.shape.quota.is_some() || self.shape.disk_fills {
-            self.background(Step::Deferred);
+            self.background(Task::Deferred);
             call = call.and_then(|call| self.poll(call));
         }
         self.keep(call);
@@ -118,6 +118,7 @@ impl Sim {
             self.holders.swap_remove(self.dice.below(self.holders.len()));
         let (bytes, now, choice) =
             (self.fresh_bytes(), self.clock.truth.now(), self.dice.below(12));
+        let is_plain_success = choice < 3 && claim.attempt() == 1;
         let (deed, future) = match choice {
             0..3 => (Deed::Complete(bytes.clone()), claim.complete(bytes).into_future()),
             3 => (Deed::Fail(bytes.clone()), claim.fail(bytes).into_future()),
@@ -135,6 +136,9 @@ impl Sim {
             _ => return self.start_transaction(Holder { key, owner, claim }, bytes),
         };
         let (holds, moment) = self.keys[key].apply(|state| state.key.act(owner, &deed, now));
+        if holds && is_plain_success {
+            self.keys[key].note_plain_success();
+        }
         let call = self.poll(Call { key, moment, kind: Kind::Deed(holds, future) });
         self.keep(call);
     }
@@ -157,7 +161,7 @@ impl Sim {
             moment,
             kind: Kind::Deed(holds, Box::pin(async { commit.await.map(drop) })),
         });
-        self.background(Step::Deferred);
+        self.background(Task::Deferred);
         self.keep(call);
     }
 
@@ -174,7 +178,7 @@ impl Sim {
                 moment,
                 kind: Kind::Row(commits, tenant.table("commits").get(name).into_future()),
             });
-            self.background(Step::Deferred);
+            self.background(Task::Deferred);
             call
         } else {
             self.poll(Call { key, moment, kind: Kind::Read(view, tenant.get(name).into_future()) })
@@ -186,8 +190,8 @@ impl Sim {
     pub(super) fn resolve(&mut self) {
         let (key, now) = (self.dice.below(self.keys.len()), self.clock.truth.now());
         let mut read = self.tenant(key).get(Self::key_name(key)).into_future();
-        self.background(Step::Deferred);
-        self.background(Step::Flush);
+        self.background(Task::Deferred);
+        self.background(Task::Flush);
         let Poll::Ready(Ok(Some(record))) = poll_once(&mut read) else { return };
         if record.result().is_none() {
             let result = self.dice.one_in(2).then(|| self.fresh_bytes());
@@ -197,7 +201,7 @@ impl Sim {
             let ((), moment) = self.keys[key].apply(|state| state.key.resolve(result, now));
             let call =
                 self.poll(Call { key, moment, kind: Kind::Deed(true, future.into_future()) });
-            self.background(Step::Deferred);
+            self.background(Task::Deferred);
             self.keep(call);
         }
     }
@@ -212,8 +216,8 @@ impl Sim {
     /// With the background work done, every call must have its answer.
     pub(super) fn settle_calls(&mut self) {
         for _ in 0..2 {
-            self.background(Step::Deferred);
-            self.background(Step::Flush);
+            self.background(Task::Deferred);
+            self.background(Task::Flush);
             self.collect_answers();
         }
         assert!(self.calls.is_empty(), "a call hangs");

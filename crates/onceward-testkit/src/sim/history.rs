@@ -11,6 +11,8 @@ use crate::model::{Key, View};
 pub(super) struct State {
     pub(super) key: Key,
     pub(super) commits: u64,
+    /// Where the key's last write is, if that is a success which need not be synced.
+    unsynced_success: Option<Moment>,
 }
 
 /// A position in a key's history.
@@ -22,8 +24,10 @@ pub(super) struct History {
     states: Vec<(State, bool)>,
     /// The newest state that an answer has revealed.
     answered: Moment,
-    /// What `answered` was at relaxed mode's last sync.
+    /// What `answered` was when everything was last synced.
     synced: Moment,
+    /// An answered success that the last power cut may have taken.
+    success_at_risk: Option<Moment>,
     /// Whether the store may hold the mark that `forget` leaves, which the model does not show.
     pub(super) may_be_marked: bool,
 }
@@ -40,15 +44,25 @@ impl History {
             states: vec![(state, true)],
             answered: Moment(0),
             synced: Moment(0),
+            success_at_risk: None,
             may_be_marked: false,
         }
     }
 
     pub(super) fn apply<T>(&mut self, change: impl FnOnce(&mut State) -> T) -> (T, Moment) {
         let mut state = self.states.last().expect("never empty").0.clone();
-        let expected = change(&mut state);
+        let (writes_before, expected) = (state.key.writes(), change(&mut state));
+        if state.key.writes() != writes_before {
+            state.unsynced_success = None;
+        }
         self.states.push((state, true));
         (expected, Moment(self.states.len() - 1))
+    }
+
+    /// The last state is that of a first attempt's success, which commits no rows.
+    pub(super) fn note_plain_success(&mut self) {
+        let last = self.states.len() - 1;
+        self.states[last].0.unsynced_success = Some(Moment(last));
     }
 
     pub(super) fn first_with_commits(&self, commits: u64) -> Moment {
@@ -79,11 +93,25 @@ impl History {
         self.answered = self.synced;
     }
 
-    /// Checks what a reopened store shows, and starts again from there.
-    pub(super) fn recover(&mut self, name: &str, found: (Option<View>, u64), now: SystemTime) {
+    /// `ClaimsSynced` may lose a success that it has not synced, but not the claim before it.
+    pub(super) fn forget_success(&mut self) {
+        let success = self.states[self.answered.0].0.unsynced_success;
+        if let Some(success) = success.filter(|&success| success > self.synced) {
+            (self.answered, self.success_at_risk) = (Moment(success.0 - 1), Some(success));
+        }
+    }
+
+    /// Checks what a reopened store shows, and starts again from there. Returns whether it has lost
+    /// a success that was answered.
+    pub(super) fn recover(
+        &mut self,
+        name: &str,
+        found: (Option<View>, u64),
+        now: SystemTime,
+    ) -> bool {
         let possible = self.states.iter().enumerate().skip(self.answered.0);
         let mut allowed = Vec::new();
-        for (_, (state, _)) in
+        for (index, (state, _)) in
             possible.filter(|(index, (_, stored))| *stored || *index == self.answered.0)
         {
             let mut state = state.clone();
@@ -93,8 +121,10 @@ impl History {
                 let status = found.0.as_ref().map(View::status);
                 let is_finished = matches!(status, Some(Status::Completed | Status::Failed));
                 let may_be_marked = self.may_be_marked && !is_finished;
+                let has_lost_success = self.success_at_risk > Some(Moment(index));
+                state.unsynced_success = None;
                 *self = Self { may_be_marked, ..Self::starting_with(state) };
-                return;
+                return has_lost_success;
             }
         }
         panic!("after recovery, key {name} is {found:?}; allowed: {allowed:?}");

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use onceward::{Quota, Result, Store, internal};
-use onceward_engine::{Config, Durability, Step, Threads};
+use onceward_engine::{Config, Durability, Task, Threads};
 
 use super::calls::{RESULT_BYTES_MAX, STORE_TTL, count};
 use super::history::History;
@@ -17,22 +17,23 @@ impl Sim {
     pub(super) fn crash(&mut self) {
         if self.dice.one_in(2) {
             self.plan_fault(12);
-            let step = self.dice.pick(&[Step::Flush, Step::Checkpoint, Step::Sweep]);
-            self.background(step);
+            let task = self.dice.pick(&[Task::Flush, Task::Checkpoint, Task::Sweep]);
+            self.background(task);
             self.collect_answers();
         }
         let stats = self.store().stats().blocking().unwrap_or_default();
         self.report.checkpoints += stats.checkpoints;
         // A synced group takes at least a sector.
-        self.report.laps +=
-            if self.shape.relaxed { 0 } else { stats.groups / self.shape.ring_sectors };
+        if self.shape.durability == Durability::Synced {
+            self.report.laps += stats.groups / self.shape.ring_sectors;
+        }
         if self.dice.one_in(8) {
             self.settle_calls();
             let now = self.clock.truth.now();
             for holder in std::mem::take(&mut self.holders) {
                 holder.vanish(&mut self.keys, now);
             }
-            self.background(Step::Deferred);
+            self.background(Task::Deferred);
             self.store = None;
         } else {
             self.disk.kill();
@@ -48,7 +49,7 @@ impl Sim {
     fn background_of_the_dead(&mut self) {
         if let Some(store) = self.store.take() {
             internal::engine(&store)
-                .and_then(|engine| engine.step(Step::Deferred))
+                .and_then(|engine| engine.run(Task::Deferred))
                 .expect("jobs report to their callers");
         }
     }
@@ -61,8 +62,10 @@ impl Sim {
         }
         self.disk.power_cut();
         self.report.power_cuts += 1;
-        if self.shape.relaxed {
-            self.keys.iter_mut().for_each(History::forget_unsynced);
+        match self.shape.durability {
+            Durability::Synced => {}
+            Durability::ClaimsSynced => self.keys.iter_mut().for_each(History::forget_success),
+            Durability::Relaxed(_) => self.keys.iter_mut().for_each(History::forget_unsynced),
         }
     }
 
@@ -92,7 +95,8 @@ impl Sim {
         };
         let now = self.clock.truth.now();
         for (key, found) in found.into_iter().enumerate() {
-            self.keys[key].recover(&key.to_string(), found, now);
+            let has_lost_success = self.keys[key].recover(&key.to_string(), found, now);
+            self.report.successes_lost += u64::from(has_lost_success);
         }
     }
 
@@ -119,9 +123,7 @@ impl Sim {
         if self.shape.colliding_hashes {
             config.hash_mask = 0b1111;
         }
-        if self.shape.relaxed {
-            config.durability = Durability::Relaxed(Duration::from_secs(1));
-        }
+        config.durability = self.shape.durability;
     }
 
     fn read_everything(&self) -> Result<Vec<Found>> {
@@ -161,11 +163,11 @@ impl Sim {
         self.disk.cancel_plan();
         self.disk.set_free_bytes(None);
         self.clock.truth.advance(2 * ABANDONED_TTL);
-        assert!(self.background(Step::Sweep), "the last sweep failed");
+        assert!(self.background(Task::Sweep), "the last sweep failed");
         let mut verify = internal::engine(self.store())
             .expect("embedded")
             .verify(std::sync::Arc::new(|_, _| {}));
-        self.background(Step::Deferred);
+        self.background(Task::Deferred);
         let verified = crate::poll_once(&mut verify);
         assert!(
             matches!(verified, std::task::Poll::Ready(Ok(found)) if found.records == 0),

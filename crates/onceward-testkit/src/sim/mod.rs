@@ -1,6 +1,6 @@
 //! Runs the real store on a simulated disk, on one thread, and checks it against the model.
 //!
-//! Calls are submitted, left in flight, answered or cancelled, while background steps, clock
+//! Calls are submitted, left in flight, answered or cancelled, while background work, clock
 //! steps, faults and crashes fall between them. All choices come from one [`Dice`].
 
 mod batches;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use calls::{Call, Holder};
 use history::History;
 use onceward::{Store, Tenant};
-use onceward_engine::Step;
+use onceward_engine::{Durability, Task};
 use wall_clock::Leads;
 
 use crate::SimClock;
@@ -29,10 +29,19 @@ const TENANTS: [&str; 2] = ["a", "ab"];
 pub enum Faults {
     /// Anywhere and again and again, also during creation and recovery.
     Random,
+    /// The same, and the store always answers successes before their sync. Otherwise a fifth of
+    /// the seeds do.
+    RandomWithClaimsSynced,
     /// None but the workload's own crashes, which fall between operations.
     None,
     /// As `None`, and this fault at this I/O operation.
     At(u64, Fault),
+}
+
+impl Faults {
+    fn are_random(self) -> bool {
+        matches!(self, Self::Random | Self::RandomWithClaimsSynced)
+    }
 }
 
 /// What a run went through.
@@ -41,6 +50,8 @@ pub enum Faults {
 pub struct Report {
     pub power_cuts: u64,
     pub kills: u64,
+    /// Successes that were answered before their sync, and that a power cut put in doubt.
+    pub successes_lost: u64,
     pub faults: u64,
     pub failed_openings: u64,
     pub answers: u64,
@@ -58,6 +69,7 @@ impl std::ops::AddAssign for Report {
     fn add_assign(&mut self, other: Self) {
         self.power_cuts += other.power_cuts;
         self.kills += other.kills;
+        self.successes_lost += other.successes_lost;
         self.faults += other.faults;
         self.failed_openings += other.failed_openings;
         self.answers += other.answers;
@@ -76,7 +88,7 @@ impl std::ops::AddAssign for Report {
 struct Shape {
     keys: usize,
     colliding_hashes: bool,
-    relaxed: bool,
+    durability: Durability,
     /// The most keys that each tenant may hold.
     quota: Option<u64>,
     disk_fills: bool,
@@ -107,6 +119,7 @@ struct Sim {
 pub fn run_seed(seed: u64, steps: usize, faults: Faults) -> Report {
     let flags = match faults {
         Faults::Random => String::new(),
+        Faults::RandomWithClaimsSynced => " --claims-synced".into(),
         Faults::None => " --no-faults".into(),
         Faults::At(operation, Fault::Halt) => format!(" --halt-at {operation}"),
         Faults::At(operation, Fault::Fail) => format!(" --fail-at {operation}"),
@@ -120,11 +133,15 @@ pub fn run_seed(seed: u64, steps: usize, faults: Faults) -> Report {
 
 /// Runs until the steps or the dice are spent, and panics on a broken guarantee.
 pub fn run(mut dice: Dice, steps: usize, faults: Faults) -> Report {
-    let random = matches!(faults, Faults::Random);
+    let random = faults.are_random();
     let shape = Shape {
         keys: dice.pick(&[4, 12, 40]),
         colliding_hashes: dice.one_in(2),
-        relaxed: dice.one_in(5),
+        durability: match (dice.below(5), faults) {
+            (_, Faults::RandomWithClaimsSynced) | (0, _) => Durability::ClaimsSynced,
+            (4, _) => Durability::Relaxed(std::time::Duration::from_secs(1)),
+            _ => Durability::Synced,
+        },
         quota: dice.one_in(6).then_some(3),
         disk_fills: dice.one_in(6) && random,
         crash_one_in: if random { dice.pick(&[15, 60, 200, 600]) } else { 300 },
@@ -179,8 +196,8 @@ impl Sim {
         format!("{}{}", ["b", ""][key % 2], key / 2)
     }
 
-    fn background(&mut self, step: Step) -> bool {
-        let stepped = onceward::internal::engine(self.store()).and_then(|engine| engine.step(step));
+    fn background(&mut self, task: Task) -> bool {
+        let stepped = onceward::internal::engine(self.store()).and_then(|engine| engine.run(task));
         stepped.map_err(|error| self.expect_fault(&error)).is_ok()
     }
 
@@ -204,12 +221,12 @@ impl Sim {
             54..55 => self.resolve(),
             55..68 => self.collect_answers(),
             68..82 => {
-                self.background(Step::Flush);
+                self.background(Task::Flush);
                 self.collect_answers();
             }
-            82..86 => _ = self.background(Step::Deferred),
+            82..86 => _ = self.background(Task::Deferred),
             86..92 if self.shape.lazy_checkpoints && !self.dice.one_in(8) => self.start_claim(),
-            86..89 => _ = self.background(Step::Checkpoint),
+            86..89 => _ = self.background(Task::Checkpoint),
             89..92 => self.sweep(),
             92..94 => self.seal(),
             94..98 => self.move_clock(),
@@ -226,21 +243,21 @@ impl Sim {
     fn sweep(&mut self) {
         let keys = |sim: &Self| sim.store().stats().blocking().map_or(0, |stats| stats.usage.keys);
         let before = keys(self);
-        if self.background(Step::Sweep) {
+        if self.background(Task::Sweep) {
             self.leads.note_saved();
         }
         self.report.sweeps_that_freed += u64::from(keys(self) < before);
     }
 
     fn seal(&mut self) {
-        if self.background(Step::Seal) {
+        if self.background(Task::Seal) {
             self.keys.iter_mut().for_each(History::note_synced);
         }
     }
 
     fn move_clock(&mut self) {
         // The model takes each call at the time of its submission.
-        self.background(Step::Deferred);
+        self.background(Task::Deferred);
         if self.dice.one_in(5) {
             self.step_wall_clock();
         }
@@ -259,7 +276,7 @@ impl Sim {
     }
 
     fn plan_fault(&mut self, within_operations: usize) {
-        if matches!(self.faults, Faults::Random) {
+        if self.faults.are_random() {
             self.disk.plan(
                 self.dice.below(within_operations) as u64,
                 self.dice.pick(&[Fault::Halt, Fault::Fail]),

@@ -18,7 +18,7 @@ use std::time::Duration;
 use handler::{Luck, Shape};
 use onceward::{Keyring, ManualClock, Status, Store, Work, internal};
 use onceward_core::{BoxFuture, Clock, Span, Timestamp};
-use onceward_engine::{Step, Threads};
+use onceward_engine::{Task, Threads};
 use service::{Design, ERRORS, Ending, Front, Script, Service};
 use tokio::task::JoinHandle;
 pub use witness::Counts;
@@ -82,6 +82,8 @@ pub fn run_seed(seed: u64) -> Counts {
     use Shape::*;
     let _hint =
         crate::support::OnPanic(format!("replay with: cargo simulate --seed {seed} --services 1"));
+    // When tasks yield must depend on the seed alone, and not on earlier runs on this thread.
+    internal::postpone_yield(seed as usize % 16);
     let (mut dice, mut disk) = (Dice::seeded(seed), SimDisk::new(seed));
     let design = Design {
         front: dice.pick(&[Front::Run, Front::Http, Front::Http, Front::Webhook]),
@@ -119,13 +121,13 @@ pub fn run_seed(seed: u64) -> Counts {
             wait: simulation.dice.pick(&[Duration::ZERO, HOUR]),
             inner_timeout_status: simulation.dice.pick(&time_outs),
         };
-        step(&service.store, Step::Sweep);
+        run_task(&service.store, Task::Sweep);
         runtime.block_on(simulation.live(&service));
         assert_eq!(witness.lock().violation, None);
         disk.power_cut();
         // Dropping the runtime ends the process's tasks, also those that the layer spawned.
         drop(runtime);
-        step(&service.store, Step::Deferred);
+        run_task(&service.store, Task::Deferred);
         match (interludes.pick(&mut simulation.dice), &simulation.backup) {
             (Interlude::Nothing, _) | (Interlude::Restore, None) => {}
             (Interlude::Months, _) => {
@@ -142,15 +144,15 @@ pub fn run_seed(seed: u64) -> Counts {
     witness.lock().counts
 }
 
-fn step(store: &Store, step: Step) {
-    // A step fails once the store has closed or lost its disk.
-    let _ = internal::engine(store).expect("embedded").step(step);
+fn run_task(store: &Store, task: Task) {
+    // It fails once the store has closed or lost its disk.
+    let _ = internal::engine(store).expect("embedded").run(task);
 }
 
 /// Does the store's background work until the tasks are over, and it is no longer busy.
 async fn finish_tasks(store: &Store, tasks: Vec<JoinHandle<()>>, is_busy: impl Fn() -> bool) {
     for round in 0.. {
-        [Step::Deferred, Step::Flush].into_iter().for_each(|it| step(store, it));
+        [Task::Deferred, Task::Flush].into_iter().for_each(|it| run_task(store, it));
         if tasks.iter().all(|task| task.is_finished()) && !is_busy() {
             break;
         }
@@ -188,9 +190,9 @@ impl Simulation {
         for _ in 0..20 + self.dice.below(80) {
             match self.operations.pick(&mut self.dice) {
                 Operation::Request => tasks.push(tokio::spawn(self.client(service.clone()))),
-                Operation::Flush => step(store, Step::Flush),
-                Operation::Deferred => step(store, Step::Deferred),
-                Operation::Checkpoint => step(store, Step::Checkpoint),
+                Operation::Flush => run_task(store, Task::Flush),
+                Operation::Deferred => run_task(store, Task::Deferred),
+                Operation::Checkpoint => run_task(store, Task::Checkpoint),
                 Operation::Yield => tokio::task::yield_now().await,
                 Operation::Sleep => handler::pause(self.dice.pick(&[1, 4, 12])).await,
             }

@@ -2,9 +2,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::ownership::Ownership;
-use crate::Op;
-use crate::progress::Progress;
+use crate::base::op::Op;
+use crate::claim::ownership::Ownership;
+use crate::codec::progress::Progress;
 
 /// What a handler may know and do about its claim. It cannot end the claim, and does not keep it
 /// open. The methods are those of [`Claim`](crate::Claim).
@@ -52,12 +52,11 @@ impl Attempt {
 
     /// Stores a recovery point for any later attempt, and renews the lease.
     pub fn save_progress(&self, progress: impl AsRef<[u8]>) -> Op<()> {
-        let own = self.0.store.0.settings.limits.payload("recovery point", progress.as_ref());
+        let own = self.0.store.settings.limits.payload("recovery point", progress.as_ref());
         self.0.renew(|ownership, stored| {
             let progress = Progress::encode(Some(&own?), &Progress::decode(stored).history);
             ownership
                 .store
-                .0
                 .settings
                 .limits
                 .progress(&progress, ownership.claimed.request())

@@ -1,14 +1,13 @@
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Poll, ready};
 use std::time::SystemTime;
 
 use onceward_core::rules::Action;
 use onceward_core::{Blob, Result, Span};
 
-use super::Attempt;
-use super::ownership::Ownership;
-use crate::Op;
+use crate::base::op::Op;
+use crate::claim::attempt::Attempt;
+use crate::claim::endings::EndCall;
+use crate::claim::ownership::Ownership;
 
 /// The ownership of a key. End it with [`complete`](Self::complete), [`fail`](Self::fail) or
 /// [`release`](Self::release).
@@ -38,11 +37,12 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Takes over the bid's place among the store's open claims.
-    pub(super) fn new(ownership: Ownership) -> Self {
-        let ownership = Arc::new(ownership);
-        if let Some(keep_alive) = &ownership.store.0.keep_alive {
-            keep_alive.watch(&ownership);
+    /// It must be counted among the store's open claims already.
+    #[inline]
+    pub(super) fn new(ownership: Arc<Ownership>) -> Self {
+        if let Some(keep_alive) = &ownership.store.keep_alive {
+            keep_alive
+                .watch(ownership.claimed.version.token, Arc::<Ownership>::downgrade(&ownership));
         }
         Self { attempt: Attempt(ownership) }
     }
@@ -68,7 +68,7 @@ impl Claim {
     /// On a recovered claim, or after [`save_progress`](Self::save_progress), something may have
     /// happened all the same. The key then goes back to abandoned, and keeps its progress.
     pub fn release(self) -> Op<()> {
-        self.end(Ok(Action::Release), false)
+        self.end(Action::Release)
     }
 
     /// Stores a recovery point for any later attempt, and renews the lease. The claim stays open.
@@ -115,47 +115,31 @@ impl Claim {
         result: &[u8],
         action: fn(Blob, Span) -> Action,
     ) -> Result<Action> {
-        self.ownership().store.0.refuse_fork()?;
+        self.ownership().store.refuse_fork()?;
         Ok(action(self.ownership().result(result)?, self.ownership().ttl()))
     }
 
     fn store_result(self, result: &[u8], action: fn(Blob, Span) -> Action) -> Op<()> {
         let action = self.result_action(result, action);
-        self.end(action, true)
+        EndCall::op(self, action)
     }
 
-    pub(crate) fn end(self, action: Result<Action>, has_result: bool) -> Op<()> {
-        Op::new(move |caller| {
-            let ownership = self.ownership();
-            let action = ownership.store.0.refuse_fork().and(action);
-            let mut sent =
-                action.map(|action| ownership.store.0.send(ownership.last_swap(action), caller));
-            let mut claim = Some(self);
-            poll_fn(move |context| {
-                let ownership = claim.as_ref().expect("not polled after its end").ownership();
-                let swapped = match &mut sent {
-                    Ok(sent) => ready!(sent.poll(&ownership.store.0, context)),
-                    Err(error) => Err(error.clone()),
-                };
-                let ended = ownership.judge_ending(swapped, has_result);
-                claim = None;
-                Poll::Ready(ended)
-            })
-        })
+    pub(crate) fn end(self, action: Action) -> Op<()> {
+        EndCall::op(self, Ok(action))
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
         let ownership = self.ownership();
-        if ownership.store.0.refuse_fork().is_err() {
+        if ownership.store.refuse_fork().is_err() {
             return;
         }
-        if let Some(keep_alive) = &ownership.store.0.keep_alive {
-            keep_alive.forget(ownership);
+        if let Some(keep_alive) = &ownership.store.keep_alive {
+            keep_alive.forget(ownership.claimed.version.token);
         }
         ownership.leave(Action::Abandon);
-        ownership.store.0.open_claims.leave();
+        ownership.store.open_claims.leave();
     }
 }
 

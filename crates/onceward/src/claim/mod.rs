@@ -1,27 +1,18 @@
 //! Claiming a key, and what its owner can do.
+//!
+//! `request.rs` holds a claim's options, and `pending.rs` connects the state machine to the store.
+//! `single.rs` and `batch.rs` drive it. The owner gets the guard in `guard.rs`.
 
-mod atomic;
-mod attempt;
+pub(crate) mod attempt;
 pub(crate) mod batch;
-mod commit;
-mod contest;
-mod guard;
-mod keep_alive;
-mod outcome;
-mod ownership;
+pub(crate) mod batch_op;
+pub(crate) mod endings;
+pub(crate) mod guard;
+pub(crate) mod outcome;
+pub(crate) mod ownership;
+pub(crate) mod pending;
 mod replay;
-mod request;
+pub(crate) mod request;
+pub(crate) mod single;
+pub(crate) mod sql;
 mod steps;
-mod waiters;
-
-pub use atomic::{Atomic, AtomicOp};
-pub use attempt::Attempt;
-pub use batch::ClaimManyOp;
-pub use commit::SqlTransaction;
-pub use guard::Claim;
-pub(crate) use keep_alive::KeepAlive;
-pub use outcome::{Busy, Mismatch, Outcome, Stored};
-pub(crate) use ownership::Ownership;
-pub use request::{Answer, ClaimOp};
-pub(crate) use request::{Options, reconcile, takeover};
-pub(crate) use waiters::Waiters;

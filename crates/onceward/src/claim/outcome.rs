@@ -2,9 +2,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use onceward_core::{Record, Timestamp};
+use onceward_core::Timestamp;
+use onceward_core::rules::{Request, Verdict};
 
-use super::Claim;
+use crate::base::stats::Counted;
+use crate::claim::guard::Claim;
+use crate::codec::record::{Record, Status};
 
 /// The answer to [`Tenant::claim`](crate::Tenant::claim). There will never be a seventh.
 #[derive(Debug)]
@@ -26,7 +29,7 @@ pub enum Outcome {
 
 /// A stored result. `Debug` does not show its bytes.
 #[derive(Clone)]
-pub struct Stored(pub(crate) Arc<Record>);
+pub struct Stored(Arc<onceward_core::Record>);
 
 impl Stored {
     /// The result, as its owner stored it.
@@ -59,7 +62,7 @@ pub struct Busy {
 }
 
 impl Busy {
-    pub(crate) fn new(held: &Record, now: Timestamp) -> Self {
+    fn new(held: &onceward_core::Record, now: Timestamp) -> Self {
         let lease_left = Duration::from(held.held_until().since(now));
         let running_for = now.since(held.claimed().unwrap_or(now)).into();
         Self { retry_after: lease_left.min(Duration::from_secs(1)), running_for }
@@ -79,12 +82,100 @@ impl Busy {
 /// The key belongs to another request.
 #[derive(Clone, Debug)]
 pub struct Mismatch {
-    pub(crate) first_used_at: SystemTime,
+    first_used_at: SystemTime,
+    pub(crate) may_be_format_1: bool,
 }
 
 impl Mismatch {
     /// When that request first claimed the key.
     pub fn first_used_at(&self) -> SystemTime {
         self.first_used_at
+    }
+}
+
+/// What a claim that may decline to take over can hear.
+#[derive(Debug)]
+pub enum Answer {
+    /// The same as any claim.
+    Outcome(Outcome),
+    /// The owner vanished. Nothing was written.
+    InDoubt(Record),
+    /// See [`RunError::OtherType`](crate::RunError::OtherType).
+    #[allow(missing_docs)]
+    OtherType { first: String, this: String },
+}
+
+impl Answer {
+    /// For a caller that does not become the owner. `plain` is the record, decrypted.
+    #[inline]
+    pub(super) fn of(
+        verdict: Verdict,
+        (stored, plain): (Option<Arc<onceward_core::Record>>, Arc<onceward_core::Record>),
+        now: Timestamp,
+        request: &Request,
+    ) -> Self {
+        Self::Outcome(match verdict {
+            Verdict::InDoubt | Verdict::Available => {
+                let inner = stored.unwrap_or_else(|| plain.clone());
+                return Self::InDoubt(Record { inner, plain: Some(plain), read_at: now });
+            }
+            Verdict::OtherType => {
+                let this = request.extras.as_ref().and_then(|it| it.request_type.clone());
+                let first = plain.request_type().unwrap_or_default().into();
+                return Self::OtherType { first, this: this.unwrap_or_default() };
+            }
+            Verdict::Busy => Outcome::InProgress(Busy::new(&plain, now)),
+            Verdict::Mismatch => Outcome::Mismatch(Mismatch {
+                first_used_at: plain.created().into(),
+                may_be_format_1: plain.version.token.may_be_format_1(),
+            }),
+            Verdict::Completed => Outcome::Completed(Stored(plain)),
+            Verdict::Failed => Outcome::Failed(Stored(plain)),
+        })
+    }
+
+    /// The claim, if the caller got the key.
+    #[inline]
+    pub(super) fn claim(&self) -> Option<&Claim> {
+        match self {
+            Self::Outcome(Outcome::Claimed(claim) | Outcome::Recovered(claim)) => Some(claim),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn into_claim(self) -> Option<Claim> {
+        match self {
+            Self::Outcome(Outcome::Claimed(claim) | Outcome::Recovered(claim)) => Some(claim),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_replay(&self) -> bool {
+        matches!(self, Self::Outcome(Outcome::Completed(_) | Outcome::Failed(_)))
+    }
+
+    #[inline]
+    pub(super) fn counted(&self) -> Counted {
+        match self {
+            Self::Outcome(Outcome::Claimed(_)) => Counted::Claimed,
+            Self::Outcome(Outcome::Recovered(_)) => Counted::Recovered,
+            Self::Outcome(Outcome::Completed(_) | Outcome::Failed(_)) => Counted::Replayed,
+            Self::Outcome(Outcome::InProgress(_)) => Counted::InProgress,
+            Self::Outcome(Outcome::Mismatch(_)) | Self::OtherType { .. } => Counted::Mismatched,
+            Self::InDoubt(record) if record.status() == Status::TurnedAway => Counted::TurnedAway,
+            Self::InDoubt(_) => Counted::InDoubt,
+        }
+    }
+}
+
+/// For a claim that takes over, and has no type.
+#[doc(hidden)]
+impl From<Answer> for Outcome {
+    #[inline]
+    fn from(answer: Answer) -> Self {
+        match answer {
+            Answer::Outcome(outcome) => outcome,
+            _ => unreachable!("a plain claim takes over every key in doubt, and has no type"),
+        }
     }
 }

@@ -3,17 +3,18 @@
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use onceward_core::rules::{self, Action};
+use onceward_core::rules::Action;
 use onceward_core::{
-    Blob, Caller, Error, ErrorKind, Expect, Record, Result, ResultForm, Span, Swap, Swapped,
-    Timestamp, Version, Write,
+    Backend, Blob, Caller, ClaimMachine, Error, ErrorKind, Expect, IdHash, Record, Result,
+    ResultForm, Span, Swap, Swapped, Timestamp, Version, rules,
 };
 use parking_lot::Mutex;
 
-use super::steps::Steps;
-use crate::progress::Progress;
-use crate::store::Shared;
-use crate::{Op, Store};
+use crate::base::op::Op;
+use crate::claim::steps::Steps;
+use crate::codec::progress::Progress;
+use crate::state::keep_alive::Renewable;
+use crate::state::store::StoreState;
 
 /// The caller's lease, if it asked for one.
 #[derive(Clone, Copy)]
@@ -24,12 +25,17 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    pub(super) fn starting_now(length: Option<Span>, store: &Shared) -> Self {
-        Self { length, began: store.keep_alive.as_ref().map(|_| Instant::now()) }
+    pub(super) fn not_started(length: Option<Span>) -> Self {
+        Self { length, began: None }
+    }
+
+    #[inline]
+    pub(super) fn start(&mut self, store: &StoreState) {
+        self.began = store.keep_alive.as_ref().map(|_| Instant::now());
     }
 
     /// The lease to write now: on a shared backend, never longer than its liveness lease.
-    pub(super) fn to_store(self, store: &Shared) -> Option<Span> {
+    pub(super) fn to_store(self, store: &StoreState) -> Option<Span> {
         let (Some(keep_alive), Some(began)) = (&store.keep_alive, self.began) else {
             return self.length;
         };
@@ -40,10 +46,12 @@ impl Lease {
 }
 
 pub(crate) struct Ownership {
-    pub(crate) store: Store,
+    pub(crate) store: Arc<StoreState>,
     /// The record as it was claimed, before any encryption.
     pub(crate) claimed: Record,
     pub(crate) abandoned_at: Option<Timestamp>,
+    success_may_be_unsynced: bool,
+    hash: IdHash,
     state: Mutex<State>,
     steps: OnceLock<Box<Steps>>,
 }
@@ -66,19 +74,26 @@ enum Phase {
 }
 
 impl Ownership {
+    /// The owner that the machine's last proposal makes, if it was written at this time.
+    #[inline(always)]
     pub(super) fn new(
-        store: Store,
-        claimed: Record,
+        store: Arc<StoreState>,
+        machine: &ClaimMachine,
+        written_at: Timestamp,
+        hash: IdHash,
         lease: Lease,
-        abandoned_at: Option<Timestamp>,
-    ) -> Self {
-        let state = Mutex::new(State {
-            version: claimed.version,
-            continued: None,
-            lease,
-            phase: Phase::Open,
-        });
-        Self { store, claimed, abandoned_at, state, steps: OnceLock::new() }
+    ) -> Arc<Self> {
+        let claimed = Record { written_at, ..machine.proposal() };
+        let state = State { version: claimed.version, continued: None, lease, phase: Phase::Open };
+        Arc::new(Self {
+            store,
+            claimed,
+            abandoned_at: machine.abandoned_at(),
+            success_may_be_unsynced: machine.success_may_be_unsynced(),
+            hash,
+            state: state.into(),
+            steps: OnceLock::new(),
+        })
     }
 
     /// How long its result is kept.
@@ -98,12 +113,7 @@ impl Ownership {
     /// Copies a result, unless it is too large or its reader could not replay it.
     pub(crate) fn result(&self, bytes: &[u8]) -> Result<Blob> {
         let other_reader = self.reader().filter(|_| self.own_form().is_none());
-        self.store.0.result_for(&self.claimed.id, other_reader, bytes)
-    }
-
-    fn next_write(&self, state: &mut State, action: Action) -> Write {
-        state.version = state.version.next();
-        rules::act(self.newest(state), state.version, action)
+        self.store.result_for(&self.claimed.id, other_reader, bytes)
     }
 
     fn newest<'a>(&'a self, state: &'a State) -> &'a Record {
@@ -115,20 +125,31 @@ impl Ownership {
         self.claimed.request().is_some() || self.newest(&self.state.lock()).progress().is_some()
     }
 
-    fn swap_of(&self, state: &State, write: Write) -> Swap {
-        Swap::new(Expect::Held(state.version), self.store.0.encryption.encrypt(write))
-    }
-
+    #[inline(always)]
     fn next_swap(&self, state: &mut State, action: Action) -> Swap {
-        let write = self.next_write(state, action);
-        self.swap_of(state, write)
+        state.version = state.version.next();
+        Swap {
+            expect: Expect::Held(state.version),
+            may_be_unsynced: self.success_may_be_unsynced && matches!(action, Action::Complete(..)),
+            write: rules::act(self.newest(state), state.version, action),
+            quota: onceward_core::Quota::default(),
+            hash: Some(self.hash),
+        }
     }
 
     /// The swap that ends the claim.
+    #[inline(always)]
     pub(crate) fn last_swap(&self, action: Action) -> Swap {
         let mut state = self.state.lock();
         state.phase = Phase::Ending;
         self.next_swap(&mut state, action)
+    }
+
+    /// The same, encrypted, for an SQL transaction, which does not go through `StoreState::send`.
+    pub(crate) fn encrypted_last_swap(&self, action: Action) -> Swap {
+        let mut swap = self.last_swap(action);
+        self.store.encryption.encrypt(&mut swap.write);
+        swap
     }
 
     /// Judges the answer to the last swap.
@@ -144,7 +165,7 @@ impl Ownership {
     pub(super) fn judge_ending(&self, swapped: Result<Swapped>, has_result: bool) -> Result<()> {
         let ended = swapped.and_then(|swapped| self.ended(swapped));
         if let (Err(error), true) = (&ended, has_result) {
-            self.store.0.note_result_not_stored(&self.claimed.id, error);
+            self.store.counters.note_result_not_stored(&self.claimed.id, error);
         }
         ended
     }
@@ -161,9 +182,9 @@ impl Ownership {
     pub(super) fn leave(&self, action: Action) {
         let mut state = self.state.lock();
         if std::mem::replace(&mut state.phase, Phase::Ended) != Phase::Ended {
-            let swap = self.next_swap(&mut state, action);
+            let mut swap = self.next_swap(&mut state, action);
             drop(state);
-            drop(self.store.0.backend.swap(swap, Caller::Async));
+            drop(self.store.send(&mut swap, Caller::Async));
         }
     }
 
@@ -171,10 +192,10 @@ impl Ownership {
         if state.phase != Phase::Open {
             return Err(self.lost());
         }
-        let write =
-            self.next_write(state, Action::Continue(state.lease.to_store(&self.store.0), progress));
-        state.continued = write.record().cloned().map(Box::new);
-        Ok(self.swap_of(state, write))
+        let action = Action::Continue(state.lease.to_store(&self.store), progress);
+        let swap = self.next_swap(state, action);
+        state.continued = swap.write.record().cloned().map(Box::new);
+        Ok(swap)
     }
 
     /// Starts the lease again. `change` gets the newest recovery point, and returns the next if it
@@ -185,12 +206,12 @@ impl Ownership {
     ) -> Op<()> {
         let this = self.clone();
         Op::new(|caller| async move {
-            let store = &this.store.0;
+            let store = &this.store;
             store.refuse_fork()?;
             let swap = {
                 let state = &mut *this.state.lock();
                 let progress = change(&this, this.newest(state).progress())?;
-                state.lease = Lease::starting_now(state.lease.length, store);
+                state.lease.start(store);
                 this.continuing_swap(state, progress)?
             };
             let Swapped::Refused(seen) = store.swap(swap, caller).await? else { return Ok(()) };
@@ -205,7 +226,7 @@ impl Ownership {
     pub(crate) fn steps(&self) -> &Steps {
         self.steps.get_or_init(|| {
             let history = Progress::decode(self.claimed.progress()).history;
-            Steps::new(history, self.claimed.attempt, self.store.0.timer.clone()).into()
+            Steps::new(history, self.claimed.attempt, self.store.settings.timer.clone()).into()
         })
     }
 
@@ -223,7 +244,7 @@ impl Ownership {
         let state = self.state.lock();
         let beside = [Progress::decode(self.newest(&state).progress()).own, self.claimed.request()];
         let taken = beside.into_iter().flatten().map(<[u8]>::len).sum();
-        self.store.0.settings.limits.result.saturating_sub(taken)
+        self.store.settings.limits.result.saturating_sub(taken)
     }
 
     pub(crate) fn store_steps(self: &Arc<Self>) -> Op<()> {
@@ -233,18 +254,26 @@ impl Ownership {
         })
     }
 
-    /// The swap that extends the liveness lease, but not the caller's.
-    pub(super) fn renewal(&self) -> Option<Swap> {
-        let mut state = self.state.lock();
-        let has_time_left = state.lease.to_store(&self.store.0) > Some(Span::default());
-        has_time_left.then(|| self.continuing_swap(&mut state, None).ok()).flatten()
-    }
-
     pub(crate) fn lost(&self) -> Error {
         let message = format!(
             "the claim on {:?} is over: it ended, its lease ran out, or it was resolved",
             self.claimed.id
         );
         Error::new(ErrorKind::ClaimLost, message)
+    }
+}
+
+impl Renewable for Ownership {
+    /// It does not extend the caller's own lease.
+    fn renewal(&self) -> Option<Swap> {
+        let mut state = self.state.lock();
+        let has_time_left = state.lease.to_store(&self.store) > Some(Span::default());
+        let mut swap = has_time_left.then(|| self.continuing_swap(&mut state, None).ok())??;
+        self.store.encryption.encrypt(&mut swap.write);
+        Some(swap)
+    }
+
+    fn backend(&self) -> &dyn Backend {
+        &*self.store.backend
     }
 }

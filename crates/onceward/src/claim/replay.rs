@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use onceward_core::{Error, ErrorKind, Result, Span};
 
-use crate::progress::{Ending, Event, History, Step, StepIndex};
+use crate::codec::progress::{Ending, Event, History, Step, StepIndex};
 
 /// A step that is called so soon after another's error is taken for its fallback.
 const FALLBACK_GAP: Duration = Duration::from_millis(1);

@@ -1,19 +1,17 @@
-use std::pin::Pin;
+//! A claim before it is sent: its key and its options.
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::rules::{Request, Takeover, Verdict};
+use onceward_core::rules::{Request, Takeover};
 use onceward_core::{
-    Caller, DownstreamScope, Extras, Fingerprint, Record, RecordId, Result, ResultForm, Span,
-    Timestamp,
+    ClaimMachine, DownstreamScope, Extras, Fingerprint, RecordId, Result, ResultForm, Span,
+    TenantName,
 };
 
-use super::contest::{Claimant, Contest};
-use super::{Busy, Mismatch, Outcome, Stored};
-use crate::op::block_on;
-use crate::policy::Terms;
-use crate::tables::refuse_reentry;
-use crate::{Store, Tenant};
+use crate::base::policy::Terms;
+use crate::claim::pending::PendingClaim;
+use crate::state::store::StoreState;
 
 /// A claim that has not started. Set its options, then `.await` it or call
 /// [`blocking`](Self::blocking). Dropping its future at any point leaves the key unclaimed.
@@ -24,13 +22,14 @@ use crate::{Store, Tenant};
 #[derive(Debug)]
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
 pub struct ClaimOp {
-    pub(super) store: Store,
-    pub(super) id: Result<RecordId>,
+    pub(super) store: Arc<StoreState>,
+    pub(crate) id: Result<RecordId>,
     pub(crate) fingerprint: Fingerprint,
-    pub(super) terms: Terms,
-    pub(super) options: Options,
-    pub(super) extras: Option<Arc<Extras>>,
-    pub(super) form: ResultForm,
+    pub(crate) format_1_fingerprint: Option<Fingerprint>,
+    terms: Terms,
+    pub(crate) options: Options,
+    extras: Option<Arc<Extras>>,
+    form: ResultForm,
 }
 
 /// What a batch's claims have in common.
@@ -41,73 +40,28 @@ pub(crate) struct Options {
     pub(crate) wait: Duration,
 }
 
-/// What a claim that may decline to take over can hear.
-#[derive(Debug)]
-pub enum Answer {
-    /// The same as any claim.
-    Outcome(Outcome),
-    /// The owner vanished. Nothing was written.
-    InDoubt(crate::Record),
-    /// See [`RunError::OtherType`](crate::RunError::OtherType).
-    #[allow(missing_docs)]
-    OtherType { first: String, this: String },
-}
-
 /// What a caller takes over that may or may not have asked to resume.
 pub(crate) fn takeover(resumes: bool) -> Takeover {
     if resumes { Takeover::Always } else { Takeover::Never }
 }
 
-impl Answer {
-    /// For a caller that does not become the owner. `plain` is the record, decrypted.
-    pub(super) fn of(
-        verdict: Verdict,
-        (stored, plain): (Arc<Record>, Arc<Record>),
-        now: Timestamp,
-        request: &Request,
-    ) -> Self {
-        Self::Outcome(match verdict {
-            Verdict::InDoubt | Verdict::Available => {
-                return Self::InDoubt(crate::Record {
-                    inner: stored,
-                    plain: Some(plain),
-                    read_at: now,
-                });
-            }
-            Verdict::OtherType => {
-                let this = request.extras.as_ref().and_then(|it| it.request_type.clone());
-                let first = plain.request_type().unwrap_or_default().into();
-                return Self::OtherType { first, this: this.unwrap_or_default() };
-            }
-            Verdict::Busy => Outcome::InProgress(Busy::new(&plain, now)),
-            Verdict::Mismatch => {
-                Outcome::Mismatch(Mismatch { first_used_at: plain.created().into() })
-            }
-            Verdict::Completed => Outcome::Completed(Stored(plain)),
-            Verdict::Failed => Outcome::Failed(Stored(plain)),
-        })
-    }
-
-    /// For a claim that takes over, and has no type.
-    pub(super) fn into_outcome(self) -> Outcome {
-        match self {
-            Self::Outcome(outcome) => outcome,
-            other => unreachable!("a plain claim is never answered with {other:?}"),
-        }
-    }
-}
-
 impl ClaimOp {
-    pub(crate) fn new(tenant: &Tenant, key: &[u8], fingerprint: Fingerprint) -> Self {
-        let (store, terms) = (tenant.store.clone(), tenant.store.0.terms(&tenant.name));
+    #[inline(always)]
+    pub(crate) fn new(
+        store: &Arc<StoreState>,
+        tenant: &TenantName,
+        key: &[u8],
+        fingerprint: Fingerprint,
+    ) -> Self {
         Self {
-            id: tenant.id(key),
+            store: store.clone(),
+            id: store.id(tenant, key),
             fingerprint,
-            terms,
+            format_1_fingerprint: None,
+            terms: store.terms(tenant),
             options: Options::default(),
-            extras: store.0.plain_extras.clone(),
+            extras: store.plain_extras.clone(),
             form: ResultForm::Raw,
-            store,
         }
     }
 
@@ -115,7 +69,7 @@ impl ClaimOp {
     pub(crate) fn made_by(self, form: ResultForm, label: impl FnOnce() -> String) -> Self {
         let has_own = self.extras.as_ref().is_some_and(|extras| extras.label.is_some());
         let claim = Self { form, ..self };
-        if claim.store.0.has_labels && !has_own { claim.label(label()) } else { claim }
+        if claim.store.settings.has_labels && !has_own { claim.label(label()) } else { claim }
     }
 
     /// For `run`, whose work is named by an operation or else by its request's type.
@@ -123,7 +77,7 @@ impl ClaimOp {
         let name = request_type.as_deref().unwrap_or(operation);
         if !name.is_empty() {
             let extras = Arc::make_mut(self.extras.get_or_insert_default());
-            extras.downstream_scope = DownstreamScope::of(&self.store.0.namespace, name);
+            extras.downstream_scope = DownstreamScope::of(&self.store.settings.namespace, name);
             extras.request_type = request_type.map(Extras::cut);
         }
         self.made_by(ResultForm::Typed, || operation.into())
@@ -164,7 +118,7 @@ impl ClaimOp {
     /// They share the limit on results with the recovery point. A later attempt that stores no
     /// request keeps the earlier one's.
     pub fn store_request(mut self, request: impl AsRef<[u8]>) -> Self {
-        match self.store.0.settings.limits.payload("stored request", request.as_ref()) {
+        match self.store.settings.limits.payload("stored request", request.as_ref()) {
             Ok(request) => {
                 Arc::make_mut(self.extras.get_or_insert_default()).request = Some(request)
             }
@@ -173,50 +127,28 @@ impl ClaimOp {
         self
     }
 
-    /// Runs the call on this thread. It needs no async runtime.
-    pub fn blocking(self) -> Result<Outcome> {
-        block_on(self.outcome(Caller::Blocking))
+    /// Checks the options, and makes the claim ready to be sent.
+    #[inline(always)]
+    pub(crate) fn into_pending(self, takeover: Takeover) -> Result<PendingClaim> {
+        let options = self.options;
+        self.into_pending_with(options, takeover)
     }
 
-    fn outcome(self, caller: Caller) -> impl Future<Output = Result<Outcome>> {
-        self.start(caller, Takeover::Always, || None, Answer::into_outcome)
-    }
-
-    pub(crate) fn answer(
+    /// The same, with the options of a batch or a reconciler in place of its own.
+    #[inline(always)]
+    pub(crate) fn into_pending_with(
         self,
-        caller: Caller,
+        options: Options,
         takeover: Takeover,
-        format_1: impl Fn() -> Option<Fingerprint>,
-    ) -> impl Future<Output = Result<Answer>> {
-        self.start(caller, takeover, format_1, |answer| answer)
-    }
-
-    /// Not an `async fn`, nor a nest of them: each would keep its own copy of the arguments, and
-    /// with a thousand callers the size of this future shows in the rate.
-    fn start<T>(
-        self,
-        caller: Caller,
-        takeover: Takeover,
-        format_1: impl Fn() -> Option<Fingerprint>,
-        convert: fn(Answer) -> T,
-    ) -> impl Future<Output = Result<T>> {
-        let mut contest = self.contest(caller, takeover);
-        async move {
-            let contest = contest.as_mut().map_err(|error| error.clone())?;
-            let answer = contest.decide(None, format_1).await;
-            contest.count(answer.as_ref());
-            answer.map(convert)
-        }
-    }
-
-    pub(super) fn contest(self, caller: Caller, takeover: Takeover) -> Result<Contest> {
-        refuse_reentry(caller)?;
-        let ttl = self.options.ttl.map_or(Ok(self.terms.ttl), |ttl| Span::checked("TTL", ttl))?;
-        let lease = self.options.lease.map(|lease| Span::checked("lease", lease)).transpose()?;
-        let settings = &self.store.0.settings;
+    ) -> Result<PendingClaim> {
+        let ttl = options.ttl.map_or(Ok(self.terms.ttl), |ttl| Span::checked("TTL", ttl))?;
+        let lease = options.lease.map(|lease| Span::checked("lease", lease)).transpose()?;
+        let (id, settings) = (self.id?, &self.store.settings);
+        let hash = self.store.backend.hash(&id);
         let request = Request {
-            id: self.id?,
+            id,
             fingerprint: self.fingerprint,
+            format_1_fingerprint: self.format_1_fingerprint,
             lease,
             ttl,
             keep_abandoned: settings.abandoned_ttl.max(ttl),
@@ -224,56 +156,11 @@ impl ClaimOp {
             takeover,
             extras: self.extras,
         };
-        Ok(Contest {
-            store: self.store,
-            request,
-            lease,
-            claimant: Claimant::Reader(self.form),
-            quota: self.terms.quota,
-            wait: self.options.wait,
-            caller,
-            bid: None,
-            waiter: None,
-        })
-    }
-}
-
-/// Makes the caller the owner of an abandoned record, unless that has changed since it was read.
-pub(crate) async fn reconcile(
-    store: &Store,
-    abandoned: Arc<Record>,
-    lease: Option<Duration>,
-    caller: Caller,
-) -> Result<Option<crate::Claim>> {
-    let (id, terms) = (
-        abandoned.id.clone(),
-        store.0.terms(&onceward_core::TenantName::new(abandoned.id.tenant())?),
-    );
-    let options =
-        Options { ttl: Some(store.0.ttl_after(&abandoned)?.into()), lease, wait: Duration::ZERO };
-    // The contest replaces this fingerprint with the record's.
-    let claim = ClaimOp {
-        store: store.clone(),
-        id: Ok(id),
-        fingerprint: Fingerprint::of([]),
-        terms,
-        options,
-        extras: None,
-        form: ResultForm::Raw,
-    };
-    let mut contest = claim.contest(caller, Takeover::Always)?;
-    contest.claimant = Claimant::Reconciler;
-    Ok(match contest.take_over(abandoned).await? {
-        Some(Outcome::Recovered(claim)) => Some(claim),
-        _ => None,
-    })
-}
-
-impl IntoFuture for ClaimOp {
-    type Output = Result<Outcome>;
-    type IntoFuture = Pin<Box<dyn Future<Output = Result<Outcome>> + Send>>;
-
-    fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.outcome(Caller::Async))
+        Ok(PendingClaim::new(
+            self.store,
+            ClaimMachine::new(request, self.form),
+            self.terms.quota,
+            hash,
+        ))
     }
 }

@@ -9,8 +9,8 @@ use onceward_core::callback::with_contained_waker;
 use onceward_core::{Clock, Result, Span};
 use parking_lot::Mutex;
 
-use super::replay::{Replay, Turn};
-use crate::progress::{Ending, History, StepIndex};
+use crate::claim::replay::{Replay, Turn};
+use crate::codec::progress::{Ending, History, StepIndex};
 
 pub(crate) struct Steps {
     replay: Mutex<Replay>,

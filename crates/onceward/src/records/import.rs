@@ -6,9 +6,10 @@ use onceward_core::{
     Timestamp, Token, Version, Write, rules,
 };
 
-use super::Record;
-use crate::store::Shared;
-use crate::{Op, Store, encryption};
+use crate::base::op::Op;
+use crate::codec::encryption::OVERHEAD_BYTES;
+use crate::codec::record::Record;
+use crate::state::store::StoreState;
 
 /// How many inserts are in flight at once.
 const WINDOW: usize = 1024;
@@ -76,55 +77,33 @@ impl Record {
     }
 }
 
-impl Store {
-    /// Inserts each record whose key is absent, with its state and its expiry. A claim that was open
-    /// arrives as abandoned. It can be run again: a later state of that claim then replaces the
-    /// abandoned copy, unless this store has made an attempt of its own. Nothing else is overwritten.
-    ///
-    /// A store that encrypts stores every record that it or its source can read under its current key. Any other
-    /// encrypted record is stored as it is.
-    ///
-    /// ```
-    /// # use onceward::{Fingerprint, Store};
-    /// # let (old, new) = (Store::in_memory()?, Store::in_memory()?);
-    /// # old.tenant("shop")?.claim("order-1", Fingerprint::of("")).blocking()?;
-    /// let mut after = None;
-    /// loop {
-    ///     let page = old.export(after).blocking()?;
-    ///     new.import(page.records).blocking()?;
-    ///     let Some(next) = page.next else { break };
-    ///     after = Some(next);
-    /// }
-    /// assert!(new.tenant("shop")?.get("order-1").blocking()?.is_some());
-    /// # Ok::<(), onceward::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// If any record is over this store's size limits, or is clear text for a store that encrypts and
-    /// was not given its keys, none is inserted. Tenants' quotas do not
-    /// apply; the store's does.
-    pub fn import(&self, records: impl IntoIterator<Item = Record>) -> Op<Imported> {
+impl StoreState {
+    pub(crate) fn import(
+        self: &Arc<Self>,
+        records: impl IntoIterator<Item = Record>,
+    ) -> Op<Imported> {
         let store = self.clone();
         let records: Result<Vec<_>> =
-            records.into_iter().map(|record| self.0.restorable(record)).collect();
+            records.into_iter().map(|record| self.restorable(record)).collect();
         Op::new(|_| async move {
             let mut imported = Imported::default();
             for window in records?.chunks(WINDOW) {
                 let put = |record: &onceward_core::Record, expect| {
-                    let write = store.0.encryption.encrypt(Write::Restore(record.clone()));
-                    store.0.swap(Swap::new(expect, write), Caller::Async)
+                    Swap::new(expect, Write::Restore(record.clone()))
                 };
-                let inserts: Vec<_> = window.iter().map(|it| put(it, Expect::Vacant)).collect();
+                let inserts = window.iter().map(|it| put(it, Expect::Vacant)).collect();
                 let mut replacements = Vec::new();
-                for (record, insert) in window.iter().zip(inserts) {
+                for (record, mut insert) in
+                    window.iter().zip(store.send_all(inserts, Caller::Async))
+                {
                     imported.not_decrypted += u64::from(record.encrypted_with().is_some());
-                    match insert.await? {
+                    match insert.reply(&store).await? {
                         Swapped::Applied(now) if record.expires_at() <= now => {
                             imported.expired += 1
                         }
                         Swapped::Applied(_) => imported.inserted += 1,
                         Swapped::Refused(seen) => {
-                            match seen.record.filter(|it| store.0.is_earlier_copy(it, record)) {
+                            match seen.record.filter(|it| store.is_earlier_copy(it, record)) {
                                 Some(copy) => {
                                     replacements.push(put(record, Expect::Version(copy.version)))
                                 }
@@ -133,8 +112,9 @@ impl Store {
                         }
                     }
                 }
-                for replacement in replacements {
-                    let replaced = u64::from(matches!(replacement.await?, Swapped::Applied(_)));
+                for mut replacement in store.send_all(replacements, Caller::Async) {
+                    let swapped = replacement.reply(&store).await?;
+                    let replaced = u64::from(matches!(swapped, Swapped::Applied(_)));
                     imported.inserted += replaced;
                     imported.replaced += replaced;
                     imported.present += 1 - replaced;
@@ -143,9 +123,7 @@ impl Store {
             Ok(imported)
         })
     }
-}
 
-impl Shared {
     /// Whether `found` is an imported copy of the work that `record` shows at a later time.
     fn is_earlier_copy(
         &self,
@@ -176,7 +154,7 @@ impl Shared {
         let inner = self.encryption.decrypt(inner.clone()).unwrap_or(inner);
         let record = rules::lapse(&inner, read_at).unwrap_or_else(|| Arc::unwrap_or_clone(inner));
         let mut limits = self.settings.limits;
-        limits.result += record.encrypted_with().map_or(0, |_| encryption::OVERHEAD_BYTES);
+        limits.result += record.encrypted_with().map_or(0, |_| OVERHEAD_BYTES);
         let checked = || {
             limits.check_tenant(record.id.tenant())?;
             limits.check_key(record.id.key())?;

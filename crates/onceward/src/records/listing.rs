@@ -1,9 +1,11 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::{Scan, TenantName};
 
-use super::{Record, Status};
-use crate::{Op, Store, Tenant};
+use crate::base::op::Op;
+use crate::codec::record::{Record, Status};
+use crate::state::store::StoreState;
 
 /// Where a listing goes on. It is good for the same listing of the same store.
 #[derive(Clone, Debug)]
@@ -22,24 +24,11 @@ pub struct Page {
     pub next: Option<Cursor>,
 }
 
-impl Store {
-    /// A page of all live records, to [`import`](Self::import) elsewhere. Start with `None`.
-    ///
-    /// It needs no encryption key, and an encrypted record arrives encrypted.
-    pub fn export(&self, after: Option<Cursor>) -> Op<Page> {
-        self.readable_page(None, None, after)
-    }
-
-    /// A page of abandoned claims, and of open ones that are at least `open_for` old: work whose
-    /// client may never come back. Start with `None`, and see [`resolve`](Self::resolve).
-    pub fn unfinished(&self, open_for: Duration, after: Option<Cursor>) -> Op<Page> {
-        self.readable_page(None, Some(open_for), after)
-    }
-
+impl StoreState {
     /// Unfinished work whose progress is hidden could pass for work that never began, so there a
     /// record that does not decrypt is an error.
-    fn readable_page(
-        &self,
+    pub(crate) fn readable_page(
+        self: &Arc<Self>,
         tenant: Option<TenantName>,
         unfinished: Option<Duration>,
         after: Option<Cursor>,
@@ -48,7 +37,7 @@ impl Store {
         Op::new(move |caller| async move {
             let mut page = page.start(caller).await?;
             for record in page.records.iter_mut().filter(|record| !record.is_readable()) {
-                match store.0.decrypted(record.clone()) {
+                match store.decrypted(record.clone()) {
                     Ok(decrypted) => *record = decrypted,
                     Err(error) if unfinished.is_some() => return Err(error),
                     Err(_) => {}
@@ -60,7 +49,7 @@ impl Store {
 
     /// A page of records as they are stored.
     pub(crate) fn page(
-        &self,
+        self: &Arc<Self>,
         tenant: Option<TenantName>,
         unfinished: Option<Duration>,
         after: Option<Cursor>,
@@ -72,7 +61,7 @@ impl Store {
             after: after.map(|cursor| cursor.0),
         };
         Op::new(move |_| async move {
-            let page = store.0.backend.scan(scan).await?;
+            let page = store.backend.scan(scan).await?;
             let old_enough = |record: &Record| {
                 let age = record.inner.claimed().map(|claimed| page.now.since(claimed).into());
                 record.status() != Status::InProgress || age >= unfinished
@@ -80,17 +69,5 @@ impl Store {
             let records = page.records.into_iter().map(|record| Record::new(record, page.now));
             Ok(Page { records: records.filter(old_enough).collect(), next: page.next.map(Cursor) })
         })
-    }
-}
-
-impl Tenant {
-    /// [`Store::export`] for this tenant alone.
-    pub fn export(&self, after: Option<Cursor>) -> Op<Page> {
-        self.store.readable_page(Some(self.name.clone()), None, after)
-    }
-
-    /// [`Store::unfinished`] for this tenant alone.
-    pub fn unfinished(&self, open_for: Duration, after: Option<Cursor>) -> Op<Page> {
-        self.store.readable_page(Some(self.name.clone()), Some(open_for), after)
     }
 }

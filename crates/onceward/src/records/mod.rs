@@ -1,14 +1,8 @@
-//! Records as an operator sees them: reading, listing, resolving, purging and moving.
+//! Records as an operator works on them: listing, resolving, purging and moving.
 
 mod forget;
-mod import;
-mod listing;
-mod purge;
-mod record;
-mod resolve;
-
-pub use import::Imported;
-pub use listing::{Cursor, Page};
-pub use purge::Purged;
-pub use record::{Record, Status, StepRecord, StepStatus};
-pub use resolve::Resolution;
+pub(crate) mod import;
+pub(crate) mod import_rows;
+pub(crate) mod listing;
+pub(crate) mod purge;
+pub(crate) mod resolve;

@@ -1,21 +1,26 @@
+use std::sync::Arc;
 use std::time::Instant;
 
 use onceward_core::callback::with_contained_waker;
-use onceward_core::{Access, Caller, Expect, Swap, Swapped, Write};
+use onceward_core::{Access, Expect, Swap, Swapped, TenantName, Write};
+use onceward_engine::Threads;
 
-use super::{Record, Status};
-use crate::shutdown::delay;
-use crate::{Op, Tenant};
+use crate::base::executor::delay;
+use crate::base::op::Op;
+use crate::codec::record::{Record, Status};
+use crate::state::store::StoreState;
 
-const STEP_RECORDS: usize = 128;
+const RECORDS_AT_ONCE: usize = 128;
 
 /// Keeps a purge to half of the time, so that other tenants' claims do not queue behind it. It
-/// holds when the last step began.
+/// holds when the last removals began.
 struct Pace(Option<Instant>);
 
 impl Pace {
-    async fn pause(&mut self) {
-        if let Some(began) = self.0 {
+    async fn pause(&mut self, store: &StoreState) {
+        // A store in memory has no disk to share, and its calls must not depend on real time.
+        let is_in_memory = store.engine().is_ok_and(|engine| engine.threads() == Threads::Callers);
+        if let Some(began) = self.0.filter(|_| !is_in_memory) {
             with_contained_waker(delay(began.elapsed())).await;
         }
         self.0 = Some(Instant::now());
@@ -34,32 +39,25 @@ pub struct Purged {
     pub skipped: u64,
 }
 
-impl Tenant {
-    /// Removes the tenant's records and table rows, in paced steps. Its keys are new again afterwards.
-    ///
-    /// Stop the tenant's traffic first. The bytes stay in the files until their neighbours have
-    /// expired, or until the store is compacted.
-    pub fn purge(&self) -> Op<Purged> {
-        let tenant = self.clone();
+impl StoreState {
+    pub(crate) fn purge(self: &Arc<Self>, tenant: &TenantName) -> Op<Purged> {
+        let (store, tenant) = (self.clone(), tenant.clone());
         Op::new(|caller| async move {
             let (mut purged, mut after, mut pace) = (Purged::default(), None, Pace(None));
             loop {
-                let page =
-                    tenant.store.page(Some(tenant.name.clone()), None, after).start(caller).await?;
+                let page = store.page(Some(tenant.clone()), None, after).start(caller).await?;
                 let mut idle = page.records;
                 idle.retain(|record| record.status() != Status::InProgress);
-                for step in idle.chunks(STEP_RECORDS) {
-                    pace.pause().await;
-                    // All are submitted before any is awaited, so that they share a sync.
+                for records in idle.chunks(RECORDS_AT_ONCE) {
+                    pace.pause(&store).await;
                     let remove = |record: &Record| {
                         let removal = Write::Remove(record.inner.id.clone());
-                        tenant.store.0.swap(
-                            Swap::new(Expect::Version(record.inner.version), removal),
-                            Caller::Async,
-                        )
+                        Swap::new(Expect::Version(record.inner.version), removal)
                     };
-                    for removal in step.iter().map(remove).collect::<Vec<_>>() {
-                        purged.records += u64::from(matches!(removal.await?, Swapped::Applied(_)));
+                    for mut removal in store.send_all(records.iter().map(remove).collect(), caller)
+                    {
+                        let swapped = removal.reply(&store).await?;
+                        purged.records += u64::from(matches!(swapped, Swapped::Applied(_)));
                     }
                 }
                 let Some(next) = page.next else { break };
@@ -68,15 +66,14 @@ impl Tenant {
             // A listing can miss a record that changes meanwhile, so what is left is counted afresh.
             let mut left = Some(None);
             while let Some(after) = left {
-                let page =
-                    tenant.store.page(Some(tenant.name.clone()), None, after).start(caller).await?;
+                let page = store.page(Some(tenant.clone()), None, after).start(caller).await?;
                 purged.skipped += page.records.len() as u64;
                 left = page.next.map(Some);
             }
-            while tenant.store.tables().is_ok() {
-                pace.pause().await;
-                match tenant
-                    .on_tables(Access::Write, |transaction| transaction.clear_some())
+            while store.tables().is_ok() {
+                pace.pause(&store).await;
+                match store
+                    .on_tables(&tenant, Access::Write, |transaction| transaction.clear_some())
                     .start(caller)
                     .await?
                 {

@@ -1,11 +1,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use onceward_core::rules::{self, Action};
-use onceward_core::{Error, ErrorKind, Expect, Span, Swap, Swapped, Version};
+use onceward_core::rules::Action;
+use onceward_core::{Error, ErrorKind, Expect, Span, Swap, Swapped, Version, rules};
 
-use super::Record;
-use crate::{Op, Store};
+use crate::base::op::Op;
+use crate::codec::record::Record;
+use crate::state::store::StoreState;
 
 /// What really became of unfinished work.
 #[derive(Clone)]
@@ -30,45 +31,16 @@ impl fmt::Debug for Resolution {
     }
 }
 
-impl Store {
-    /// Settles an abandoned or open claim, if it is still as `record` shows it. An owner that is
-    /// still at work loses its claim.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use onceward::{Fingerprint, Outcome, Resolution, Store};
-    ///
-    /// let store = Store::in_memory()?;
-    /// let tenant = store.tenant("shop")?;
-    /// drop(tenant.claim("order-1", Fingerprint::of("pay")).blocking()?);
-    ///
-    /// for stuck in store.unfinished(Duration::from_secs(600), None).blocking()?.records {
-    ///     store.resolve(&stuck, Resolution::Fail(b"timed out".to_vec())).blocking()?;
-    /// }
-    /// assert!(matches!(tenant.claim("order-1", Fingerprint::of("pay")).blocking()?, Outcome::Failed(_)));
-    /// # Ok::<(), onceward::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`Conflict`](ErrorKind::Conflict) if the record has changed, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is finished, since a result is never replaced,
-    /// or if its reader could not replay the result. `run` reads JSON, and the HTTP layer what
-    /// `encode_response` makes. An encrypted record can be given a result only by a store that has
-    /// its key.
-    pub fn resolve(&self, record: &Record, resolution: Resolution) -> Op<()> {
-        self.resolve_for_at_least(record, resolution, Span::default())
-    }
-
+impl StoreState {
     /// The result is kept for its claim's TTL, or for `ttl` if that is longer.
-    pub(crate) fn resolve_for_at_least(
-        &self,
+    pub(crate) fn resolve(
+        self: &Arc<Self>,
         record: &Record,
         resolution: Resolution,
         ttl: Span,
     ) -> Op<()> {
         let (store, record) = (self.clone(), record.inner.clone());
         Op::new(move |caller| async move {
-            let store = &store.0;
             if record.unfinished().is_none() {
                 return Err(Error::new(
                     ErrorKind::InvalidInput,
@@ -80,11 +52,7 @@ impl Store {
             let result = |bytes: &[u8]| store.result_for(&record.id, record.result_form(), bytes);
             let act = |action| {
                 let plain = store.encryption.decrypt(record.clone())?;
-                Ok::<_, Error>(store.encryption.encrypt(rules::act(
-                    &plain,
-                    Version::first(token),
-                    action,
-                )))
+                Ok::<_, Error>(rules::act(&plain, Version::first(token), action))
             };
             let write = match resolution {
                 Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl))?,

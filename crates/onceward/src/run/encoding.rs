@@ -5,8 +5,8 @@ use onceward_core::{Error, ErrorKind, Fingerprint, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::exact;
-use crate::ClaimOp;
+use crate::claim::request::ClaimOp;
+use crate::run::exact;
 
 /// Stored in place of a value that is too large, or would not replay equal. It is not JSON, so no type decodes it.
 pub(super) const NOT_REPLAYABLE: &[u8] = b"onceward: the value could not be stored as JSON";
@@ -35,14 +35,15 @@ impl EncodedRequest {
         Ok(Self { json, canonical_json, exact, type_name })
     }
 
-    /// Makes the claim this request's, and also returns the fingerprint that format 1 gave it.
-    pub(super) fn identify(self, mut claim: ClaimOp, operation: &str) -> (ClaimOp, Fingerprint) {
+    /// Makes the claim this request's.
+    pub(super) fn identify(self, mut claim: ClaimOp, operation: &str) -> ClaimOp {
         let of = |encoding, bytes| {
             Fingerprint::builder().part(encoding).part(operation).part(bytes).finish()
         };
         let format_1 = of("onceward.run.1", self.canonical_json);
         claim.fingerprint = self.exact.map_or(format_1, |exact| of("onceward.run.2", exact));
-        (claim.typed(operation, self.type_name.filter(|_| operation.is_empty())), format_1)
+        claim.format_1_fingerprint = Some(format_1);
+        claim.typed(operation, self.type_name.filter(|_| operation.is_empty()))
     }
 }
 

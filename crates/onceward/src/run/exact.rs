@@ -406,3 +406,29 @@ compounds! {
     SerializeStruct { serialize_field(name) => field }
     SerializeStructVariant { serialize_field(name) => field }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeSet, BinaryHeap, HashSet};
+
+    use super::{UNORDERED, outer_type};
+
+    /// Rust does not promise the text of `type_name`, and stored fingerprints depend on it.
+    #[test]
+    fn the_compiler_names_unordered_collections_as_stored_fingerprints_need() {
+        struct IndexSet<T>(T);
+        let unordered = [
+            outer_type::<&HashSet<u8>>(),
+            outer_type::<&BinaryHeap<Vec<u8>>>(),
+            outer_type::<&&IndexSet<String>>(),
+        ];
+        assert_eq!(unordered, UNORDERED);
+        let ordered = [
+            outer_type::<&Vec<HashSet<u8>>>(),
+            outer_type::<&BTreeSet<u8>>(),
+            outer_type::<&[HashSet<u8>]>(),
+            outer_type::<(u8, HashSet<u8>)>(),
+        ];
+        assert_eq!(ordered, ["Vec", "BTreeSet", "", ""]);
+    }
+}

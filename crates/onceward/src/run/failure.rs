@@ -4,7 +4,7 @@ use onceward_core::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::encoding::{from_json, to_json};
+use crate::run::encoding::{from_json, to_json};
 
 pub(super) type Cause = Box<dyn std::error::Error + Send + Sync>;
 

@@ -3,75 +3,29 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::{Caller, Fingerprint, Result};
+use onceward_core::{Caller, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::encoding::EncodedRequest;
-use super::settlement::{Reported, Settlement, claim_or_answer};
-use super::{Failure, Ran, RunError};
-use crate::claim::batch::{self, Batch, Repeat};
-use crate::claim::{Options, takeover};
-use crate::op::block_on;
-use crate::tables::refuse_reentry;
-use crate::{Attempt, ClaimOp, Tenant};
-
-impl Tenant {
-    /// [`run`](Self::run) for a batch of up to 20,000 keys and their messages.
-    ///
-    /// The handler is called once, with the new messages in order, unless there is none. It returns
-    /// a result for each; if their number is wrong, all are in doubt. Then each message of the batch
-    /// gets its own report. Acknowledge those that are `Ok` or [`is_done`](RunError::is_done).
-    ///
-    /// ```
-    /// # #[tokio::main] async fn main() -> onceward::Result<()> {
-    /// let tenant = onceward::Store::in_memory()?.tenant("shop")?;
-    /// let batch = [("m1", "book"), ("m2", "pen"), ("m1", "book")];
-    /// let ship = async |new: Vec<(&str, onceward::Attempt)>| {
-    ///     new.iter().map(|(item, _)| Ok(format!("shipped a {item}"))).collect()
-    /// };
-    ///
-    /// let reports = tenant.run_many(batch, ship).await?;
-    /// let replayed: Vec<_> = reports.into_iter().map(|report| report.unwrap().replayed).collect();
-    /// assert_eq!(replayed, [false, false, true]);
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// The outer error is for a batch that is too large, and changes nothing.
-    pub fn run_many<'a, M, F, Fut, T>(
-        &self,
-        messages: impl IntoIterator<Item = (impl AsRef<[u8]>, M)>,
-        handler: F,
-    ) -> RunManyOp<'a, M, F>
-    where
-        M: Serialize + 'a,
-        F: FnOnce(Vec<(M, Attempt)>) -> Fut + 'a,
-        Fut: Future<Output = Vec<Result<T, Failure>>> + 'a,
-        T: Serialize + DeserializeOwned,
-    {
-        // The fingerprint is replaced when the call starts, once the operation is known.
-        let unnamed = Fingerprint::of([]);
-        let items = messages.into_iter().map(|(key, message)| (self.claim(key, unnamed), message));
-        RunManyOp {
-            tenant: self.clone(),
-            items: batch::collect(items),
-            operation: String::new(),
-            options: Options::default(),
-            resume: false,
-            stores_requests: false,
-            handler,
-            borrows: PhantomData,
-        }
-    }
-}
+use crate::base::executor::block_on;
+use crate::base::reentry::refuse_reentry;
+use crate::claim::attempt::Attempt;
+use crate::claim::batch::{Batch, Repeat};
+use crate::claim::endings::end_all;
+use crate::claim::request::{ClaimOp, Options, takeover};
+use crate::run::encoding::EncodedRequest;
+use crate::run::failure::Failure;
+use crate::run::handled::{Handled, Reported, claim_or_answer};
+use crate::run::outcome::{Ran, RunError};
+use crate::state::store::StoreState;
 
 /// A [`Tenant::run_many`] that has not started. Its options apply to each message.
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
 pub struct RunManyOp<'a, M, F> {
-    tenant: Tenant,
+    store: Arc<StoreState>,
     items: Result<Vec<(ClaimOp, M)>>,
     operation: String,
     options: Options,
@@ -88,6 +42,24 @@ where
     Fut: Future<Output = Vec<Result<T, Failure>>>,
     T: Serialize + DeserializeOwned,
 {
+    /// The claims' fingerprints are replaced when the call starts, once the operation is known.
+    pub(crate) fn new(
+        store: Arc<StoreState>,
+        items: Result<Vec<(ClaimOp, M)>>,
+        handler: F,
+    ) -> Self {
+        Self {
+            store,
+            items,
+            operation: String::new(),
+            options: Options::default(),
+            resume: false,
+            stores_requests: false,
+            handler,
+            borrows: PhantomData,
+        }
+    }
+
     /// See [`RunOp::operation`](crate::RunOp::operation).
     pub fn operation(self, name: impl Into<String>) -> Self {
         Self { operation: name.into(), ..self }
@@ -127,22 +99,17 @@ where
     async fn start(self, caller: Caller) -> Result<Vec<Reported<T>>> {
         refuse_reentry(caller)?;
         let (store, (claims, messages)): (_, (Vec<_>, Vec<_>)) =
-            (&self.tenant.store.0, self.items?.into_iter().unzip());
-        let mut format_1 = vec![None; claims.len()];
-        let prepare = |((mut claim, message), format_1): ((ClaimOp, &M), &mut Option<_>)| {
+            (&self.store, self.items?.into_iter().unzip());
+        let identify = |(mut claim, message): (ClaimOp, &M)| {
             let request = EncodedRequest::new(message)?;
             if self.stores_requests {
                 claim = claim.store_request(&request.json);
             }
-            let (claim, earlier) = request.identify(claim, &self.operation);
-            *format_1 = Some(earlier);
-            Ok(claim)
+            Ok(request.identify(claim, &self.operation))
         };
-        let claims: Vec<_> =
-            claims.into_iter().zip(&messages).zip(&mut format_1).map(prepare).collect();
+        let claims: Vec<_> = claims.into_iter().zip(&messages).map(identify).collect();
         let batch = Batch { options: self.options, takeover: takeover(self.resume), caller };
-        let (answers, repeats) =
-            batch.claim(store, claims.into_iter(), |index| format_1[index]).await;
+        let (answers, repeats) = batch.claim(store, claims.into_iter()).await;
 
         let (mut reports, mut owned, mut new) = (Vec::new(), Vec::new(), Vec::new());
         for (answer, message) in answers.into_iter().zip(messages) {
@@ -156,36 +123,36 @@ where
                 Err(error) => Some(Err(error.into())),
             });
         }
-        let mut handled = if new.is_empty() { Vec::new() } else { (self.handler)(new).await };
-        if handled.len() != owned.len() {
+        let mut results = if new.is_empty() { Vec::new() } else { (self.handler)(new).await };
+        if results.len() != owned.len() {
             let message =
-                format!("the handler gave {} results for {} messages", handled.len(), owned.len());
-            handled = owned.iter().map(|_| Err(message.clone().into())).collect();
+                format!("the handler gave {} results for {} messages", results.len(), owned.len());
+            results = owned.iter().map(|_| Err(message.clone().into())).collect();
         }
 
-        let (mut endings, mut settlements) = (Vec::new(), Vec::new());
-        for ((index, claim), handled) in owned.into_iter().zip(handled) {
-            let settlement = Settlement::of(handled, &claim);
-            match settlement.action(&claim) {
+        let (mut endings, mut awaiting) = (Vec::new(), Vec::new());
+        for ((index, claim), result) in owned.into_iter().zip(results) {
+            let handled = Handled::of(result, &claim);
+            match handled.action(&claim) {
                 Some(action) => {
                     endings.push((claim, Ok(action)));
-                    settlements.push((index, settlement));
+                    awaiting.push((index, handled));
                 }
-                None => reports[index] = Some(settlement.into_answer(Ok(()))),
+                None => reports[index] = Some(handled.into_answer(Ok(()))),
             }
         }
-        let ended = batch::end_all(store, endings, caller).await;
+        let ended = end_all(store, endings, caller).await;
         for Repeat { index, first } in repeats {
             // It met the claim of its first, whose result is stored by now.
             if let Some(Err(RunError::InProgress(_))) = reports[index]
-                && let Ok(place) = settlements.binary_search_by_key(&first, |(index, _)| *index)
-                && let Some(replay) = settlements[place].1.replay().filter(|_| ended[place].is_ok())
+                && let Ok(place) = awaiting.binary_search_by_key(&first, |(index, _)| *index)
+                && let Some(replay) = awaiting[place].1.replay().filter(|_| ended[place].is_ok())
             {
                 reports[index] = Some(replay);
             }
         }
-        for ((index, settlement), ended) in settlements.into_iter().zip(ended) {
-            reports[index] = Some(settlement.into_answer(ended));
+        for ((index, handled), ended) in awaiting.into_iter().zip(ended) {
+            reports[index] = Some(handled.into_answer(ended));
         }
         Ok(reports.into_iter().flatten().collect())
     }

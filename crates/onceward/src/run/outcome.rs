@@ -3,8 +3,9 @@ use std::fmt;
 use onceward_core::{Blob, Error, Result};
 use serde::de::DeserializeOwned;
 
-use super::encoding::from_json;
-use crate::{Busy, Mismatch, Record};
+use crate::claim::outcome::{Busy, Mismatch};
+use crate::codec::record::Record;
+use crate::run::encoding::from_json;
 
 /// The value of a [`Tenant::run`](crate::Tenant::run). `Debug` does not show it.
 #[derive(Clone)]

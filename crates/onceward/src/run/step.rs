@@ -5,15 +5,16 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
+use futures_lite::future::{yield_now, zip};
 use onceward_core::{Error, ErrorKind, Result, Token};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::encoding::{NOT_REPLAYABLE, from_json, to_replayable_json};
-use super::failure::{Failure, Kind};
-use crate::Attempt;
-use crate::claim::Ownership;
-use crate::progress::{Ending, StepIndex};
+use crate::claim::attempt::Attempt;
+use crate::claim::ownership::Ownership;
+use crate::codec::progress::{Ending, StepIndex};
+use crate::run::encoding::{NOT_REPLAYABLE, from_json, to_replayable_json};
+use crate::run::failure::{Failure, Kind};
 
 const NAME_BYTES_MAX: usize = 255;
 /// An error's text is cut to this many characters for a later attempt.
@@ -104,7 +105,7 @@ impl<'a> StepCall<'a> {
             let message = format!("a step's name must take 1 to {NAME_BYTES_MAX} bytes");
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        ownership.store.0.refuse_fork()?;
+        ownership.store.refuse_fork()?;
         let current = CURRENT.get().filter(|(token, _)| *token == ownership.claimed.version.token);
         let (parent, room_bytes) = (current.map(|(_, index)| index), ownership.room_for_steps());
         let index =
@@ -120,7 +121,10 @@ impl<'a> StepCall<'a> {
         let (ownership, index) = (self.ownership, self.index);
         // Stored first, so that a later attempt knows of a step that was cut off. This also keeps
         // an owner that has lost its claim from starting the step.
-        let mut result = match ownership.store_steps().await {
+        let stored = ownership.store_steps().into_future();
+        // It yields even if the write is answered at once. Otherwise the next step of a join would
+        // be called only after this one's error, and be taken for its fallback.
+        let mut result = match zip(stored, yield_now()).await.0 {
             Ok(()) => {
                 let mut work = pin!(async { work().await });
                 poll_fn(|context| self.as_current(|| work.as_mut().poll(context))).await
@@ -140,8 +144,9 @@ impl<'a> StepCall<'a> {
             ownership.steps().change(|replay, _| replay.note_lost_write());
             (result, not_stored) = (Err(error.clone().into()), Some(error));
         }
-        not_stored
-            .inspect(|it| ownership.store.0.note_result_not_stored(&ownership.claimed.id, it));
+        not_stored.inspect(|it| {
+            ownership.store.counters.note_result_not_stored(&ownership.claimed.id, it)
+        });
         ownership.steps().change(|replay, now| replay.note_return(index, now));
         result
     }

@@ -1,58 +1,19 @@
-use std::cell::Cell;
+//! Completing a claim together with writes to the tables.
+
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::pin::Pin;
-use std::sync::OnceLock;
+use std::sync::Arc;
 
+use futures_lite::future::yield_now;
 use onceward_core::rules::Action;
-use onceward_core::{
-    Access, Blob, Caller, Ending, Error, ErrorKind, Reply, Result, Span, Swapped, TenantName,
-};
+use onceward_core::{Blob, Caller, Error, RecordId, Result, Span, Swap};
 
-use super::transaction::{Transaction, Values};
-use crate::op::block_on;
-use crate::{Claim, Store};
-
-thread_local! {
-    static IN_CLOSURE: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Refuses a call that could wait for itself. A closure holds its tenant's tables, and a callback
-/// may be on the thread that would have to answer.
-pub(crate) fn refuse_reentry(caller: Caller) -> Result<()> {
-    let message = if IN_CLOSURE.get() {
-        "the store was called from inside a complete_with closure; use its transaction"
-    } else if caller == Caller::Blocking && onceward_core::callback::is_running() {
-        "a blocking call was made inside a waker, recorder or subscriber that the store had called"
-    } else {
-        return Ok(());
-    };
-    Err(Error::new(ErrorKind::Reentrant, message))
-}
-
-/// Returns what came of a caller's closure, and the action that stores its result if it has one.
-pub(crate) fn run_closure<R: AsRef<[u8]>, E: From<Error>>(
-    tables: &mut dyn onceward_core::Transaction,
-    tenant: &TenantName,
-    closure: impl FnOnce(&mut Transaction<'_>) -> Result<R, E>,
-    store: &Store,
-    checked_result: impl FnOnce(&[u8]) -> Result<Blob>,
-    ttl: Span,
-) -> (std::thread::Result<Result<R, E>>, Option<Action>) {
-    let (values, mut action) = (Values { encryption: &store.0.encryption, tenant }, None);
-    IN_CLOSURE.set(true);
-    let ran = catch_unwind(AssertUnwindSafe(|| {
-        let mut transaction =
-            Transaction { tables, values, action: Action::Complete, failure: OnceLock::new() };
-        let value = closure(&mut transaction)?;
-        transaction.failure.take().map_or(Ok(()), Err)?;
-        let result = checked_result(value.as_ref())?;
-        action = Some((transaction.action)(result, ttl));
-        Ok(value)
-    }));
-    IN_CLOSURE.set(false);
-    (ran, action)
-}
+use crate::base::executor::{block_on, is_yield_due};
+use crate::base::reentry::refuse_reentry;
+use crate::claim::guard::Claim;
+use crate::state::store::StoreState;
+use crate::tables::commit::{Commit, CommitKey, Committed, Started};
+use crate::tables::transaction::Transaction;
 
 impl Claim {
     /// Commits the closure's writes to the tenant's tables and its result in one step, so that the
@@ -95,22 +56,35 @@ impl Claim {
         R: AsRef<[u8]>,
         E: From<Error>,
     {
-        CompleteWithOp { claim: self, closure }
+        CompleteWithOp(Commit { key: self, closure: Some(closure) })
     }
 }
 
 /// A [`Claim::complete_with`] that has not started.
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
-pub struct CompleteWithOp<F> {
-    claim: Claim,
-    closure: F,
+pub struct CompleteWithOp<F>(Commit<Claim, F>);
+
+impl CommitKey for Claim {
+    fn store(&self) -> &Arc<StoreState> {
+        &self.ownership().store
+    }
+
+    fn id(&self) -> &RecordId {
+        &self.ownership().claimed.id
+    }
+
+    fn swap(&mut self, result: &[u8], action: fn(Blob, Span) -> Action) -> Result<Swap> {
+        Ok(self.ownership().last_swap(self.result_action(result, action)?))
+    }
 }
 
-/// A closure that has run, and the commit that is on its way.
-struct Submitted<R, E> {
-    claim: Claim,
-    result: std::thread::Result<Result<R, E>>,
-    reply: Reply<Option<Swapped>>,
+async fn finish<F, R, E: From<Error>>(started: Started<Claim, F, R, E>) -> Result<R, E> {
+    let (Commit { key: claim, .. }, committed) = started.finish().await?;
+    match committed {
+        Committed::Ran(value, swapped) => Ok(claim.ownership().ended(swapped).map(|()| value)?),
+        Committed::Failed(error) => Err(error),
+        Committed::Skipped => Err(claim.ownership().lost().into()),
+    }
 }
 
 impl<F, R, E> CompleteWithOp<F>
@@ -122,47 +96,7 @@ where
     /// Runs the closure and the commit on this thread.
     pub fn blocking(self) -> Result<R, E> {
         refuse_reentry(Caller::Blocking)?;
-        let tenant = self.tenant()?;
-        block_on(self.submit(&tenant, Caller::Blocking)?.finish())
-    }
-
-    fn tenant(&self) -> Result<TenantName> {
-        TenantName::new(self.claim.ownership().claimed.id.tenant())
-    }
-
-    fn submit(self, tenant: &TenantName, caller: Caller) -> Result<Submitted<R, E>> {
-        let Self { claim, closure } = self;
-        let (mut closure, mut result) = (Some(closure), None);
-        let ownership = claim.ownership();
-        let reply =
-            ownership.store.tables()?.transact(tenant, Access::Write, caller, &mut |transaction| {
-                let Some(closure) = closure.take() else { return Ending::Discard };
-                let (store, checked) = (&ownership.store, |it: &[u8]| ownership.result(it));
-                let (ran, action) =
-                    run_closure(transaction, tenant, closure, store, checked, ownership.ttl());
-                result = Some(ran);
-                action.map_or(Ending::Discard, |it| {
-                    Ending::CommitWith(ownership.last_swap(it).into())
-                })
-            });
-        // The closure is skipped only when the store has stopped, which the reply reports.
-        let result = result.unwrap_or_else(|| Ok(Err(ownership.lost().into())));
-        Ok(Submitted { claim, result, reply })
-    }
-}
-
-impl<R, E: From<Error>> Submitted<R, E> {
-    async fn finish(self) -> Result<R, E> {
-        // Also after an error of the closure's, which may tell of rows that are not durable yet.
-        let reply = self.reply.await;
-        match (self.result.unwrap_or_else(|panic| resume_unwind(panic)), reply) {
-            (Ok(value), Ok(Some(swapped))) => {
-                Ok(self.claim.ownership().ended(swapped).map(|()| value)?)
-            }
-            (Ok(_), Ok(None)) => Err(self.claim.ownership().lost().into()),
-            (Err(error), Ok(_)) => Err(error),
-            (_, Err(error)) => Err(error.into()),
-        }
+        block_on(finish(self.0.start(Caller::Blocking)?))
     }
 }
 
@@ -178,18 +112,17 @@ where
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             refuse_reentry(Caller::Async)?;
-            let (store, tenant) = (self.claim.ownership().store.clone(), self.tenant()?);
-            let name = tenant.clone();
-            let submit = move || self.submit(&name, Caller::Async);
-            let submitted =
-                store.on_table_thread(&tenant, Access::Write, Caller::Async, submit).await??;
-            submitted.finish().await
+            let finished = finish(self.0.start_elsewhere().await?).await;
+            if is_yield_due(Caller::Async, 1) {
+                yield_now().await;
+            }
+            finished
         })
     }
 }
 
 impl<F> fmt::Debug for CompleteWithOp<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CompleteWithOp").field("claim", &self.claim).finish_non_exhaustive()
+        f.debug_struct("CompleteWithOp").field("claim", &self.0.key).finish_non_exhaustive()
     }
 }

@@ -4,8 +4,8 @@ use std::sync::OnceLock;
 use onceward_core::rules::Action;
 use onceward_core::{Blob, Error, Result, Row, Span, TenantName};
 
-use super::KeyRange;
-use crate::encryption::{Encryption, RowPlace};
+use crate::codec::encryption::{Encryption, RowPlace};
+use crate::tables::range::KeyRange;
 
 /// A tenant's own tables inside [`Claim::complete_with`](crate::Claim::complete_with).
 ///

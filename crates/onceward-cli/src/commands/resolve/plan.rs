@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use onceward::internal::{Settlement, Snapshot};
+use onceward::internal::{Snapshot, WireResolution};
 use onceward_core::{Blob, RecordId};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -47,7 +47,7 @@ pub(super) struct Plan<'a> {
     resolve: &'a Resolve,
     /// For each key that has no result of its own.
     common_result: Option<Blob>,
-    pub(super) keys: BTreeMap<RecordId, (Snapshot, Settlement)>,
+    pub(super) keys: BTreeMap<RecordId, (Snapshot, WireResolution)>,
     /// Listed keys that are finished, gone or taken over by now.
     pub(super) changed: u64,
     bytes: u64,
@@ -71,14 +71,14 @@ impl<'a> Plan<'a> {
         let id = found.0.id.clone();
         self.bytes += found.0.usage().bytes + own_result.as_ref().map_or(0, |it| it.len() as u64);
         let must_be_unbegun = self.resolve.key.is_none() && !self.resolve.even_with_progress;
-        let settlement = match own_result.or(self.common_result.clone()) {
+        let resolution = match own_result.or(self.common_result.clone()) {
             None if self.resolve.forget && found.0.progress().is_some() && must_be_unbegun => {
                 return Err(Exit::Usage.because(format!(
                     "{id:?} has saved steps or progress, so some of its work may have happened. \
                      See `get`, and pass --even-with-progress if all of it may run again"
                 )));
             }
-            None if self.resolve.forget => Settlement::Forget,
+            None if self.resolve.forget => WireResolution::Forget,
             Some(_) if self.resolve.forget => {
                 let message = format!("{id:?} has a result, so its work happened: use --complete");
                 return Err(Exit::Usage.because(message));
@@ -90,16 +90,16 @@ impl<'a> Plan<'a> {
             Some(result) => {
                 result::check_form(self.resolve, &found, &result)?;
                 if self.resolve.fail {
-                    Settlement::Fail(result)
+                    WireResolution::Fail(result)
                 } else {
-                    Settlement::Complete(result)
+                    WireResolution::Complete(result)
                 }
             }
         };
-        if self.keys.get(&id).is_some_and(|(_, earlier)| *earlier != settlement) {
+        if self.keys.get(&id).is_some_and(|(_, earlier)| *earlier != resolution) {
             return Err(Exit::Usage.because(format!("{id:?} is given two different results")));
         }
-        self.keys.insert(id, (found, settlement));
+        self.keys.insert(id, (found, resolution));
         if self.keys.len() > KEYS_MAX || self.bytes > BYTES_MAX {
             let message = format!("one call settles up to {KEYS_MAX} keys and 1 GiB: choose fewer");
             return Err(Exit::Usage.because(message));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use onceward_core::{Blob, Record, RecordId, Result, codec};
-use xxhash_rust::xxh3::xxh3_128;
+use twox_hash::XxHash3_128;
 
 use super::{Salvaged, Source};
 use crate::archive::Archive;
@@ -100,13 +100,15 @@ fn from_files(source: &mut Source<'_>, claims: &[Record], add: Add<'_>) -> Resul
         (record.written_at, record.attempt, record.result().is_some(), location)
     };
     each_record(&mut |location, record| {
-        let best = newest.entry(xxh3_128(record.id.as_bytes())).or_insert(rank(&record, location));
+        let best = newest
+            .entry(XxHash3_128::oneshot(record.id.as_bytes()))
+            .or_insert(rank(&record, location));
         *best = rank(&record, location).max(*best);
         Ok(())
     })?;
     each_record(&mut |location, record| {
-        let is_newest =
-            newest.get(&xxh3_128(record.id.as_bytes())) == Some(&rank(&record, location));
+        let is_newest = newest.get(&XxHash3_128::oneshot(record.id.as_bytes()))
+            == Some(&rank(&record, location));
         if is_newest { add(record) } else { Ok(()) }
     })
 }
