@@ -1,7 +1,7 @@
 //! The callers.
 
 use std::fmt;
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::keys::{Keys, Mix};
@@ -14,6 +14,17 @@ pub enum Callers {
     Tasks(u32),
     /// 64 threads send this many requests a second. Latency counts from when each was due.
     Paced(u32),
+}
+
+const PACED_THREADS: u32 = 64;
+
+impl Callers {
+    pub fn count(self) -> u32 {
+        match self {
+            Self::Threads(count) | Self::Tasks(count) => count,
+            Self::Paced(_) => PACED_THREADS,
+        }
+    }
 }
 
 impl fmt::Display for Callers {
@@ -98,7 +109,10 @@ impl Load {
     pub fn run(&self, peer: &dyn Peer) -> Measured {
         let watches = match self.callers {
             Callers::Threads(count) => self.on_threads(peer, count, None),
-            Callers::Paced(rate) => self.on_threads(peer, 64, Some(Duration::from_secs(64) / rate)),
+            Callers::Paced(rate) => {
+                let interval = Duration::from_secs(1) * PACED_THREADS / rate;
+                self.on_threads(peer, PACED_THREADS, Some(interval))
+            }
             Callers::Tasks(count) => self.on_tasks(peer, count),
         };
         let mut all: Vec<u32> =
@@ -106,8 +120,11 @@ impl Load {
         all.sort_unstable();
         let began = watches.iter().map(|watch| watch.began).min().expect("a caller");
         let ended = watches.iter().map(|watch| watch.sent).max().expect("a caller");
-        let latency_ms = [0.5, 0.99, 0.999]
-            .map(|quantile| f64::from(all[(all.len() as f64 * quantile) as usize]) / 1e6);
+        // On a busy machine, a short warm-up can be over before any caller has started.
+        let latency_ms = [0.5, 0.99, 0.999].map(|quantile| {
+            all.get((all.len() as f64 * quantile) as usize)
+                .map_or(f64::NAN, |ns| f64::from(*ns) / 1e6)
+        });
         Measured { per_second: all.len() as f64 / (ended - began).as_secs_f64(), latency_ms }
     }
 
@@ -118,12 +135,14 @@ impl Load {
         interval: Option<Duration>,
     ) -> Vec<Stopwatch> {
         let ready = Barrier::new(count as usize);
+        // Busy threads keep others from starting, so with a clock each the run would go on and on.
+        let began = OnceLock::new();
         let call = |index: u32| {
             let (mut request, mut rng) =
                 (peer.for_thread(), fastrand::Rng::with_seed(index.into()));
             ready.wait();
-            let mut watch = Stopwatch::new(Instant::now());
-            let mut due = watch.began + interval.unwrap_or_default() * index / count;
+            let mut watch = Stopwatch::new(*began.get_or_init(Instant::now));
+            let mut due = watch.sent + interval.unwrap_or_default() * index / count;
             while self.goes_on(&watch) {
                 if let Some(interval) = interval {
                     std::thread::sleep(due.saturating_duration_since(Instant::now()));

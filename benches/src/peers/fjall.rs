@@ -2,15 +2,15 @@
 //! than its transactions.
 
 use fjall::{Database, Keyspace, KeyspaceCreateOptions, PersistMode};
-use parking_lot::Mutex;
 use tempfile::TempDir;
 
+use super::stripes::Stripes;
 use super::{BlockingRequest, OPEN, Peer, completed};
 
 pub struct Fjall {
     records: Keyspace,
     database: Database,
-    locks: Vec<Mutex<()>>,
+    locks: Stripes,
     _directory: TempDir,
 }
 
@@ -20,12 +20,7 @@ impl Default for Fjall {
         let database = Database::builder(&directory).open().expect("a database");
         let records =
             database.keyspace("records", KeyspaceCreateOptions::default).expect("a keyspace");
-        Self {
-            records,
-            database,
-            locks: (0..1 << 16).map(|_| Mutex::new(())).collect(),
-            _directory: directory,
-        }
+        Self { records, database, locks: Stripes::default(), _directory: directory }
     }
 }
 
@@ -38,7 +33,7 @@ impl Peer for Fjall {
                     .and_then(|()| self.database.persist(PersistMode::SyncData))
                     .expect("a write")
             };
-            let lock = self.locks[usize::from(u16::from_le_bytes([key[0], key[1]]))].lock();
+            let lock = self.locks.lock(key);
             if self.records.get(key).expect("a read").is_none() {
                 put(&OPEN);
                 drop(lock);

@@ -7,8 +7,12 @@ pub mod onceward;
 pub mod redb;
 #[cfg(feature = "peers")]
 pub mod redis;
+#[cfg(feature = "rocksdb")]
+pub mod rocksdb;
 #[cfg(feature = "peers")]
 pub mod sqlite;
+#[cfg(feature = "peers")]
+mod stripes;
 
 use std::sync::Arc;
 
