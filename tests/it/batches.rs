@@ -172,3 +172,18 @@ fn claims_of_a_batch_that_a_close_refuses_are_counted() {
     );
     assert_eq!(store.stats().blocking().unwrap().claim_errors, 3);
 }
+
+#[test]
+fn a_batch_that_waits_spends_one_attempt_on_a_key_in_doubt() {
+    let tenant = in_memory(Store::builder()).tenant("shop").unwrap();
+    drop(claim(&tenant, "c"));
+    let owners = ["a", "b"].map(|key| claimed(claim(&tenant, key)));
+    let batch = tenant.claim_many(["a", "b", "c"].map(|key| (key, fingerprint())));
+    let mut waiting = batch.wait(HOUR).into_future();
+    for owner in owners {
+        assert!(poll_once(&mut waiting).is_pending());
+        owner.complete("").blocking().unwrap();
+    }
+    let last = internal::block_on(waiting).unwrap().remove(2);
+    assert_eq!(onceward_testkit::recovered(last).attempt(), 2);
+}

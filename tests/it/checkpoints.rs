@@ -29,7 +29,11 @@ fn completing_in_a_checkpoint(disk: &SimDisk, durability: Durability, flushes: b
         if let Some((open, store)) = taken {
             drop(open.complete("receipt").into_future());
             if flushes {
-                let _ = internal::engine(&store).unwrap().run(Task::Flush);
+                let engine = internal::engine(&store).unwrap();
+                let _ = engine.run(Task::Flush);
+                if durability == Durability::Synced {
+                    let _ = engine.run(Task::Seal);
+                }
             }
         }
         None

@@ -22,6 +22,8 @@ fn with_claims_synced_a_power_cut_loses_only_successes() {
     let mut total = Report::default();
     (0..12).for_each(|seed| total += run_seed(seed, 1000, Faults::RandomWithClaimsSynced));
     assert!(total.power_cuts >= 200 && total.successes_lost >= 3, "{total:?}");
+    // Here a success is answered while the recovery point before it still waits for its sync.
+    assert!(run_seed(802, 1000, Faults::RandomWithClaimsSynced).answers > 0);
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub fn ready<T: Send + 'static>(result: Result<T>) -> Reply<T> {
 
 /// Stores records and compares them. It knows none of the [rules](crate::rules).
 ///
-/// No answer reveals a write that is not durable. An owner's swaps take effect in the order of
+/// No answer reveals a write that is not durable, unless the store was told to sync less. An owner's swaps take effect in the order of
 /// their calls, and before any later call on the key.
 pub trait Backend: std::any::Any + Send + Sync + 'static {
     /// A hash of the id that clients cannot predict. A claim passes it on in its swaps, so that its
@@ -223,7 +223,7 @@ impl Write {
 /// What became of a swap.
 #[derive(Clone, Debug)]
 pub enum Swapped {
-    /// It was written at this time, and is durable.
+    /// It was written at this time, and is as durable as the store promises.
     Applied(Timestamp),
     /// The condition did not hold; this is what is stored.
     Refused(Seen),

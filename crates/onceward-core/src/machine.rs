@@ -58,6 +58,11 @@ impl ClaimMachine {
         self.replaces.as_deref()
     }
 
+    /// Has the next proposal expect a new key again, so that it takes nothing over.
+    pub fn start_over(&mut self) {
+        self.replaces = None;
+    }
+
     /// Starts the next proposal, and returns its condition. `token` must be new.
     #[inline]
     pub fn propose(&mut self, token: Token, lease: Option<Span>) -> Expect {
@@ -113,8 +118,8 @@ impl ClaimMachine {
     }
 
     /// Whether the success of the proposed claim [may be unsynced](crate::Swap::may_be_unsynced). It
-    /// may not if the key would be taken over without anybody's check, because that could overturn
-    /// an answer which a client has.
+    /// may not if a retry or a reconciler would run the work again unasked once the success is lost.
+    /// That run could end otherwise than the client was told.
     #[inline]
     pub fn success_may_be_unsynced(&self) -> bool {
         let Request { takeover, extras, .. } = &self.request;

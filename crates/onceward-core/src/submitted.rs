@@ -3,8 +3,7 @@ use std::task::{Context, Poll, ready};
 
 use crate::{Backend, Reply, Result, Swapped, Uncertain};
 
-/// Numbers a backend's syncs. A write is durable once its ticket is acknowledged; the default
-/// always is.
+/// What an answer waits for, such as one of a backend's syncs. The default one needs no wait.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket(pub u64);
 

@@ -54,11 +54,11 @@ struct EngineState {
 /// A piece of background work, for an engine with [`Threads::Manual`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Task {
-    /// Write and sync the open group.
+    /// Write the open group, and sync it if an entry in it needs that.
     Flush,
-    /// Sync what relaxed mode has written, and seal the last group.
+    /// Sync what was answered without a sync, and seal the last group.
     Seal,
-    /// Checkpoint the acknowledged writes.
+    /// Checkpoint the written groups.
     Checkpoint,
     /// Look at the files and the wall clock, end lapsed claims, checkpoint, and free what has expired.
     Sweep,
@@ -238,6 +238,7 @@ impl EngineState {
         if lock.is_none() {
             return Ok(());
         }
+        keyspace.journal.begin_close();
         // The journal comes first, because a full or damaged archive must not keep it from the disk.
         let sync = || keyspace.journal.drain().and_then(|()| keyspace.journal.sync());
         let synced = sync().and_then(|()| self.watch_machine()).and_then(|()| sync());

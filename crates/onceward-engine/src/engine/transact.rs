@@ -43,9 +43,11 @@ impl TableBackend for Engine {
                     keyspace.clock.move_from_calendar(&mut swap.write);
                     // Other transactions build on these rows, and no doubt would mark their loss.
                     swap.may_be_unsynced = false;
+                    // The rows that it read need no wait of their own. An applied swap is synced after
+                    // them, and after a refusal the closure's value is dropped.
                     let Pending { answer, ticket, appended } = upkeep
                         .with_room(|| keyspace.swap(&mut swap, Some(&rows), Thread::Workers))?;
-                    Pending { answer: Some(answer), ticket: ticket.max(read_ticket), appended }
+                    Pending { answer: Some(answer), ticket, appended }
                 }
             })
         });

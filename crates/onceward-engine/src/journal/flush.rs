@@ -20,7 +20,8 @@ use crate::format::group::{GroupHeader, Position};
 /// The longest that a group waits for callers who were answered before it.
 const DELAY_MAX: Duration = Duration::from_millis(1);
 
-/// A list of wakers with room for so many is used again. A smaller one is not worth the lock.
+/// A list of wakers with room for so many is used again. A smaller one costs less to allocate
+/// than to give back.
 const KEPT_WAKERS: RangeInclusive<usize> = 64..=16 << 10;
 
 type Locked<'a> = MutexGuard<'a, Queue>;
@@ -29,8 +30,10 @@ type Locked<'a> = MutexGuard<'a, Queue>;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Flusher {
     Writer,
-    /// It is kept no longer than its own group needs.
+    /// It syncs only if the group that it has written needs that, and leaves the rest to a writer.
     Caller,
+    /// It waits for a sync. If it left that to others, a stream of writes could put it off for ever.
+    SyncWaiter,
 }
 
 impl Journal {
@@ -85,7 +88,7 @@ impl Journal {
         if queue.can_write() {
             let Some(locked) = self.write_group(queue) else { return };
             queue = locked;
-            may_sync = flusher == Flusher::Writer || queue.sync_wanted == queue.written.group;
+            may_sync = flusher != Flusher::Caller || queue.sync_wanted == queue.written.group;
         }
         let mut answered = queue.take_answered(Stage::Written);
         if may_sync && queue.can_sync() {
@@ -215,7 +218,8 @@ impl Journal {
         while queue.written.group < written || queue.synced.group < synced {
             self.check()?;
             if queue.has_work() {
-                self.flush(queue, Flusher::Caller);
+                let needs_sync = queue.synced.group < synced;
+                self.flush(queue, if needs_sync { Flusher::SyncWaiter } else { Flusher::Caller });
                 queue = self.queue.lock();
             } else {
                 queue = wait(&self.flush_ended, queue);

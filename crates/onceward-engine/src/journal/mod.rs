@@ -97,6 +97,7 @@ impl Appending<'_> {
             queue.first_expiry = Some(queue.first_expiry.unwrap_or(expires_at).min(expires_at));
         }
         let stage = match journal.durability {
+            _ if queue.is_closing => Stage::Synced,
             Durability::Relaxed(_) => Stage::Written,
             Durability::ClaimsSynced if may_be_unsynced => Stage::Written,
             Durability::ClaimsSynced | Durability::Synced => Stage::Synced,
@@ -192,10 +193,11 @@ impl Journal {
         (queue.frozen.insert(frozen.into()).clone(), queue.written)
     }
 
-    /// The frozen changes that a later write has replaced which is on the disk, in order.
+    /// The frozen changes whose next write is safely in the ring, in order. That write is synced, and
+    /// so is a later group that says so, which keeps rot in it from being taken for a torn write.
     pub(crate) fn replaced_in_frozen(&self) -> Vec<ChangeNumber> {
         let queue = self.queue.lock();
-        let mut replaced = queue.log.earlier_changes_replaced_before(queue.synced.mark);
+        let mut replaced = queue.log.earlier_changes_replaced_before(queue.synced.seals);
         drop(queue);
         replaced.sort_unstable();
         replaced
@@ -220,6 +222,10 @@ impl Journal {
         queue.tail = cut;
         queue.stats.checkpoints += 1;
         Ok(())
+    }
+
+    pub(crate) fn begin_close(&self) {
+        self.queue.lock().is_closing = true;
     }
 
     /// Fails once the store has stopped.

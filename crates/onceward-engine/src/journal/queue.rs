@@ -14,7 +14,8 @@ use crate::format::group::{GROUP_HEADER_BYTES, GroupHeader, Position};
 /// Only one woken caller in this many reports that it has resumed, which spares the others the lock.
 pub(super) const RESUME_SAMPLE: u32 = if cfg!(test) { 2 } else { 8 };
 
-/// What the writer thread is doing. Where there are two, it is the one that is not syncing.
+/// Whether a writer thread will look at the open group without being woken. Whoever starts a sync
+/// sets this to `Idle`, because that thread looks at nothing until the sync ends.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Writer {
     #[default]
@@ -31,6 +32,8 @@ pub(crate) struct GroupEnd {
     pub(crate) group: GroupNumber,
     pub(crate) position: Position,
     pub(super) mark: Mark,
+    /// The end of the groups that this one's header says were synced.
+    pub(super) seals: Mark,
 }
 
 /// A group's entries, after room for its header.
@@ -51,6 +54,8 @@ pub(super) struct Queue {
     pub(super) writer: Writer,
     pub(super) is_writing: bool,
     pub(super) is_syncing: bool,
+    /// From the start of a close, every entry waits for its sync, because no later sync will come.
+    pub(super) is_closing: bool,
     /// About how many callers were woken with their answer, and have not had a core to take it yet.
     pub(super) unresumed: u64,
     /// No record in `log` expires before this.
@@ -141,8 +146,12 @@ impl Queue {
         let start = if shares_synced_sector { follows.next_sector() } else { follows };
         let end = Position(start.0 + bytes.len() as u64);
         self.unsealed = (self.open_entries() > 0).then_some(end);
-        self.started =
-            GroupEnd { group: self.started.group.next(), position: end, mark: self.log.end() };
+        self.started = GroupEnd {
+            group: self.started.group.next(),
+            position: end,
+            mark: self.log.end(),
+            seals: self.synced.mark,
+        };
         if std::mem::take(&mut self.open_needs)[Stage::Synced as usize] {
             self.sync_wanted = self.started.group;
         }

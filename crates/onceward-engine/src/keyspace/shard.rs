@@ -180,7 +180,7 @@ impl Shards {
     }
 }
 
-/// Each locked shard has the length that its `queued` had, to which unlocking cuts that back.
+/// The shards of a run, each with the length of its `queued`. Unlocking removes what the run added there.
 pub(super) struct LockedShards<'a>(Vec<Option<(MutexGuard<'a, Shard>, usize)>>);
 
 impl LockedShards<'_> {

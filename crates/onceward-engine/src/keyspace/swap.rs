@@ -2,7 +2,7 @@
 //!
 //! Under the lock of its key's shard, a swap is compared and encoded. Under the journal's lock it is
 //! checked against the quotas and copied into the open group. Then it becomes its key's newest
-//! write. The answer is given once its group is on the disk.
+//! write. The answer is given once its group has been flushed.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -104,9 +104,9 @@ impl Keyspace {
         Ok(Pending::written(Swapped::Applied(self.clock.calendar_time(now)), appended))
     }
 
-    /// The same for the first of `swaps`, under one hold of the journal's lock. It returns an item
-    /// for each that it has dealt with. `None` is for one that must go through [`swap`](Self::swap),
-    /// because it needs the archive or more room, or must follow another call on its key.
+    /// The same for as many of `swaps` as fit in one run, under one hold of the journal's lock. It
+    /// returns an item for each of those. `None` is for one that must go through [`swap`](Self::swap),
+    /// because it needs the archive or more room, must follow another call on its key, or has failed.
     pub(crate) fn swap_run(&self, swaps: &mut [Swap]) -> Vec<Option<Pending<Swapped>>> {
         let mut run_bytes = 0;
         let fits = |swap: &&Swap| {
@@ -151,7 +151,7 @@ impl Keyspace {
         let mut to_announce = Vec::new();
         for (index, prepared, appended) in &writes {
             let (Some(appended), write) = (*appended, &swaps[*index].write) else { continue };
-            // After an error the store has stopped, which the wait for the ticket reports.
+            // An error has stopped the store. The entry is in the journal, so its ticket still decides.
             let shard = shards.of(prepared.change.hash);
             let watchers = self.install(shard, write, prepared, appended).unwrap_or_default();
             if watchers.is_some() || prepared.replaces_expired_doubt {

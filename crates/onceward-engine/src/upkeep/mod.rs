@@ -42,8 +42,8 @@ struct State {
     lacks_claims: bool,
 }
 
-/// What a checkpoint does with a claim that was open at its cut, and whose next write is synced by
-/// the time of the commit. Under load that is nearly every open claim.
+/// What a checkpoint does with a claim that was open at its cut, and whose next write is safely in
+/// the ring by the time of the commit. Under load that is nearly every open claim.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum EndedClaims {
     /// Recovery finds that next write in the ring, and needs nothing from before it.

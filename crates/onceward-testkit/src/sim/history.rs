@@ -26,6 +26,8 @@ pub(super) struct History {
     answered: Moment,
     /// What `answered` was when everything was last synced.
     synced: Moment,
+    /// The same as `answered`, among the states whose last write had to be synced.
+    answered_after_sync: Moment,
     /// An answered success that the last power cut may have taken.
     success_at_risk: Option<Moment>,
     /// Whether the store may hold the mark that `forget` leaves, which the model does not show.
@@ -44,6 +46,7 @@ impl History {
             states: vec![(state, true)],
             answered: Moment(0),
             synced: Moment(0),
+            answered_after_sync: Moment(0),
             success_at_risk: None,
             may_be_marked: false,
         }
@@ -77,6 +80,9 @@ impl History {
 
     pub(super) fn note_answered(&mut self, moment: Moment) {
         self.answered = self.answered.max(moment);
+        if self.states[moment.0].0.unsynced_success.is_none() {
+            self.answered_after_sync = self.answered_after_sync.max(moment);
+        }
     }
 
     pub(super) fn note_synced(&mut self) {
@@ -93,11 +99,11 @@ impl History {
         self.answered = self.synced;
     }
 
-    /// `ClaimsSynced` may lose a success that it has not synced, but not the claim before it.
+    /// `ClaimsSynced` may lose a success that it has not synced, but no earlier write that was answered.
     pub(super) fn forget_success(&mut self) {
         let success = self.states[self.answered.0].0.unsynced_success;
         if let Some(success) = success.filter(|&success| success > self.synced) {
-            (self.answered, self.success_at_risk) = (Moment(success.0 - 1), Some(success));
+            (self.answered, self.success_at_risk) = (self.answered_after_sync, Some(success));
         }
     }
 

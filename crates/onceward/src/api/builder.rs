@@ -26,7 +26,7 @@ pub enum Durability {
     Synced,
     /// The same, except that a success is answered once the operating system has it. A request then
     /// waits for one sync, and not for two. The success is synced with the next claim, or within
-    /// 5 ms plus the time a sync takes.
+    /// 5 ms plus the time of two syncs.
     ///
     /// This survives a crash of the process, `kill -9` included. A power cut or a kernel crash can
     /// lose the successes of that moment. **Their keys are then in doubt, although their clients
@@ -314,8 +314,8 @@ impl Builder {
 
     /// A store that lives in memory and is gone when dropped, for tests. It runs the same engine.
     ///
-    /// Each call does its work on the caller's thread, closures included, and so waits for no other
-    /// thread. That makes it fit for tests under tokio's paused clock.
+    /// Each call does its work on the caller's thread, closures included, so it works under tokio's
+    /// paused clock. Waiting for another owner, or in a close for open claims, still takes real time.
     pub fn in_memory(self) -> Result<Store> {
         let on_callers = |config: &mut Config| config.threads = Threads::Callers;
         self.create(true).open_in(&MemoryDirectory::default(), on_callers)

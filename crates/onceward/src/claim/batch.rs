@@ -173,7 +173,8 @@ impl Items<'_> {
                     Todo::Answer(answer) => self.answers[order[place]] = Some(answer),
                     Todo::Swap if is_before_held => unanswered.push(place),
                     Todo::Wait(record) if is_before_held => held = Some(Held { place, record }),
-                    Todo::Swap | Todo::Wait(_) => {}
+                    // A takeover that had to be given back would count as an attempt.
+                    Todo::Swap | Todo::Wait(_) => pending.machine.start_over(),
                 }
             }
         }
@@ -196,7 +197,8 @@ impl Items<'_> {
                 }
             }
         }
-        // A store that has begun to close stays so, which puts the refused ones last.
+        // The replies must be in the order of the items. They are, because a store that has refused
+        // one item for closing refuses all later ones.
         let mut sent = self.store.send_all(swaps, self.caller);
         sent.append(&mut refused);
         sent
@@ -206,7 +208,9 @@ impl Items<'_> {
     async fn release(&mut self, indexes: &[usize]) {
         let take_claim = |&index: &usize| {
             let answer = self.answers[index].take_if(|it| claim_in(it).is_some());
-            Some((answer?.ok()?.into_claim()?, Ok(Action::Release)))
+            let claim = answer?.ok()?.into_claim()?;
+            self.pending[index].as_mut()?.machine.start_over();
+            Some((claim, Ok(Action::Release)))
         };
         let endings = indexes.iter().filter_map(take_claim).collect();
         // A key whose release fails is abandoned, which its next claim reports.

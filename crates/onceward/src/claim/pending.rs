@@ -94,10 +94,10 @@ impl PendingClaim {
         let (reply, encrypted) = match reply.and_then(|reply| self.decrypted(reply)) {
             Ok(decrypted) => decrypted,
             Err(error) => {
-                // Otherwise the swap may have been written, and dropping this takes it back.
-                if !error.may_have_committed() {
-                    self.note_refusal();
+                if self.may_own && error.may_have_committed() {
+                    self.take_back();
                 }
+                self.leave();
                 return Todo::Answer(Err(error));
             }
         };
@@ -110,7 +110,7 @@ impl PendingClaim {
                 Todo::Answer(Ok(Answer::of(verdict, (encrypted, record), now, request)))
             }
         };
-        self.note_refusal();
+        self.leave();
         todo
     }
 
@@ -148,7 +148,7 @@ impl PendingClaim {
     }
 
     #[inline]
-    fn note_refusal(&mut self) {
+    fn leave(&mut self) {
         if std::mem::take(&mut self.may_own) {
             self.store.open_claims.leave();
         }
@@ -160,15 +160,15 @@ impl PendingClaim {
         self.store.counters.note_claim(counted, &self.machine.request.id, answer.as_ref().err());
     }
 
+    /// Undoes a claim that nobody will hear of, because its future was dropped or its reply lost.
     #[cold]
     fn take_back(&mut self) {
         self.ownership(Timestamp::default()).leave(Action::Release);
-        self.store.open_claims.leave();
+        self.leave();
     }
 }
 
 impl Drop for PendingClaim {
-    /// Undoes a claim that nobody will hear of, because its future was dropped or its reply lost.
     #[inline]
     fn drop(&mut self) {
         if self.may_own {

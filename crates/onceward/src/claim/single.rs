@@ -63,7 +63,7 @@ enum Stage {
 }
 
 impl Driver {
-    /// After an answer, it starts again.
+    /// If it is polled after an answer, it claims the key anew.
     #[inline]
     pub(crate) fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Answer>> {
         loop {

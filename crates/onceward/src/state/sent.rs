@@ -1,4 +1,6 @@
 //! Encrypting swaps, sending them to the backend, and waiting for their replies.
+//!
+//! Renewals and commits with rows reach the backend by other calls, and encrypt their own swaps.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};

@@ -103,8 +103,8 @@ impl<K: CommitKey, F> Commit<K, F> {
 }
 
 impl<K, F, R, E> Started<K, F, R, E> {
-    /// Waits until all that the closure wrote or read is durable, since even its error may tell of
-    /// rows. A panic of the closure goes on from here.
+    /// Waits until the closure's writes are durable, or after its error the rows that it read, of
+    /// which that error may tell. A panic of the closure goes on from here.
     pub(super) async fn finish(self) -> Result<(Commit<K, F>, Committed<R, E>)> {
         let reply = self.reply.await;
         let ran = self.ran.map(|ran| ran.unwrap_or_else(|panic| resume_unwind(panic)));
