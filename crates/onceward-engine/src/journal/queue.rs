@@ -125,7 +125,7 @@ impl Queue {
     /// Whether to flush the open group now. While many callers wait for a core, those answered
     /// next would only queue behind them, and each sync takes CPU time from them all.
     pub(super) fn is_worth_flushing(&self) -> bool {
-        self.open_entries() >= 2 * self.unresumed
+        2 * self.open_entries() >= self.unresumed
     }
 
     /// Whether the open group would wait unless a caller flushes it or wakes the writer.
