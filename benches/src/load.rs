@@ -172,8 +172,6 @@ impl Load {
                 while load.goes_on(&watch) {
                     request.send(&load.keys.next(&mut rng), &load.result).await;
                     watch.answered();
-                    // A request that is answered from memory never yields by itself.
-                    tokio::task::consume_budget().await;
                 }
                 watch
             })

@@ -14,7 +14,7 @@ async fn assert_yields(what: &str, call: impl AsyncFn(u32)) {
     let has_run = Arc::new(AtomicBool::new(false));
     let flag = has_run.clone();
     tokio::spawn(async move { flag.store(true, SeqCst) });
-    for round in 0..16 {
+    for round in 0..4 {
         call(round).await;
     }
     assert!(has_run.load(SeqCst), "{what} never yielded");

@@ -83,7 +83,7 @@ pub fn run_seed(seed: u64) -> Counts {
     let _hint =
         crate::support::OnPanic(format!("replay with: cargo simulate --seed {seed} --services 1"));
     // When tasks yield must depend on the seed alone, and not on earlier runs on this thread.
-    internal::postpone_yield(seed as usize % 16);
+    internal::postpone_yield(seed as usize % 4);
     let (mut dice, mut disk) = (Dice::seeded(seed), SimDisk::new(seed));
     let design = Design {
         front: dice.pick(&[Front::Run, Front::Http, Front::Http, Front::Webhook]),

@@ -47,8 +47,8 @@ impl Store {
     /// ```
     ///
     /// # Errors
-    /// [`Conflict`](ErrorKind::Conflict) if the record has changed, and
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if it is finished, since a result is never replaced,
+    /// [`Conflict`](crate::ErrorKind::Conflict) if the record has changed, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is finished, since a result is never replaced,
     /// or if its reader could not replay the result. `run` reads JSON, and the HTTP layer what
     /// `encode_response` makes. An encrypted record can be given a result only by a store that has
     /// its key.
@@ -122,7 +122,7 @@ impl Tenant {
     /// ```
     ///
     /// # Errors
-    /// [`Conflict`](ErrorKind::Conflict) if the key is in progress or abandoned, which is for
+    /// [`Conflict`](crate::ErrorKind::Conflict) if the key is in progress or abandoned, which is for
     /// [`resolve`](crate::Store::resolve), or if it was used again during this call.
     pub fn forget(&self, key: impl AsRef<[u8]>) -> Op<bool> {
         let (store, id) = (self.store.clone(), self.id(key.as_ref()));

@@ -16,7 +16,7 @@ impl Tenant {
     /// that value to every retry.
     ///
     /// The handler returns `Ok(value)`, or a [`Failure`] that says what became of the work. `?`
-    /// means that it is unknown: retries then get [`RunError::InDoubt`], unless they
+    /// means that it is unknown: retries then get [`RunError::InDoubt`](crate::RunError::InDoubt), unless they
     /// [`resume`](RunOp::resume).
     ///
     /// ```
@@ -33,10 +33,10 @@ impl Tenant {
     /// Equal requests have the same fingerprint, whatever the order of their maps and sets. A field
     /// that is `None` is left out, so a new `Option` field does not break retries across a deploy.
     /// Unless you name the [`operation`](RunOp::operation), the name that serde gives the request's
-    /// type counts too: a `Refund` under the key of a `Charge` gets [`RunError::OtherType`].
+    /// type counts too: a `Refund` under the key of a `Charge` gets [`RunError::OtherType`](crate::RunError::OtherType).
     ///
     /// A value that is over the limit, or that JSON would not give back equal, such as NaN or
-    /// `Some(None)`, reaches the first caller in [`RunError::NotStored`]. Retries then get an error,
+    /// `Some(None)`, reaches the first caller in [`RunError::NotStored`](crate::RunError::NotStored). Retries then get an error,
     /// and never run the handler.
     ///
     /// # Cancelling
@@ -62,7 +62,7 @@ impl Tenant {
     ///
     /// The handler is called once, with the new messages in order, unless there is none. It returns
     /// a result for each; if their number is wrong, all are in doubt. Then each message of the batch
-    /// gets its own report. Acknowledge those that are `Ok` or [`is_done`](RunError::is_done).
+    /// gets its own report. Acknowledge those that are `Ok` or [`is_done`](crate::RunError::is_done).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> onceward::Result<()> {

@@ -20,7 +20,7 @@ use crate::state::store::StoreState;
 /// one drop waits for the disk; use [`close`](Self::close) to keep the wait off an executor.
 ///
 /// Handles belong to the process that opened the store. In a forked child their calls fail with
-/// [`Closed`](ErrorKind::Closed), and dropping them does nothing.
+/// [`Closed`](crate::ErrorKind::Closed), and dropping them does nothing.
 #[derive(Clone)]
 pub struct Store(pub(crate) Arc<StoreState>);
 

@@ -15,7 +15,7 @@ use crate::codec::record::{Record, Status};
 use crate::state::store::StoreState;
 use crate::tables::table::Table;
 
-/// One tenant's view of a [`Store`]. Its keys cannot collide with another tenant's.
+/// One tenant's view of a [`Store`](crate::Store). Its keys cannot collide with another tenant's.
 #[derive(Clone)]
 pub struct Tenant {
     pub(crate) store: Arc<StoreState>,

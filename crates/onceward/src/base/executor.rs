@@ -12,7 +12,8 @@ use futures_timer::Delay;
 use onceward_core::{Caller, Span};
 
 /// A task yields after this many answers, since a replay needs no wait that would make it yield.
-const ANSWERS_PER_YIELD: usize = 16;
+/// The call that yields waits for all other tasks to have their turn, so the turns are short.
+const ANSWERS_PER_YIELD: usize = 4;
 
 thread_local! {
     static ANSWERS_LEFT: Cell<usize> = const { Cell::new(ANSWERS_PER_YIELD) };

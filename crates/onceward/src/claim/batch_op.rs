@@ -15,7 +15,7 @@ use crate::claim::outcome::Outcome;
 use crate::claim::request::{ClaimOp, Options};
 use crate::state::store::StoreState;
 
-/// A [`Tenant::claim_many`] that has not started. Its options apply to each item.
+/// A [`Tenant::claim_many`](crate::Tenant::claim_many) that has not started. Its options apply to each item.
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
 pub struct ClaimManyOp {
     pub(crate) store: Arc<StoreState>,

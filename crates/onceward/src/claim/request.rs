@@ -101,13 +101,13 @@ impl ClaimOp {
 
     /// Ends the claim after this long unless it is [renewed](crate::Claim::renew), for handlers
     /// that may hang. From then on its writes are refused, and the next caller gets
-    /// [`Outcome::Recovered`]. Without a lease, a claim lasts as long as its guard.
+    /// [`Outcome::Recovered`](crate::Outcome::Recovered). Without a lease, a claim lasts as long as its guard.
     pub fn lease(self, lease: Duration) -> Self {
         Self { options: Options { lease: Some(lease), ..self.options }, ..self }
     }
 
     /// Waits up to this long for another owner to finish or vanish before it answers
-    /// [`Outcome::InProgress`]. This is real time, even under a manual clock.
+    /// [`Outcome::InProgress`](crate::Outcome::InProgress). This is real time, even under a manual clock.
     pub fn wait(self, wait: Duration) -> Self {
         Self { options: Options { wait, ..self.options }, ..self }
     }

@@ -81,7 +81,7 @@ pub enum Work {
     /// The key is yours. An earlier attempt may have done some or all of the work.
     Finish(Claim),
     /// The key has used up its attempts. It is reported once, by one replica, and stays abandoned
-    /// until it is [resolved](Store::resolve) or finished by a client. A crash just then
+    /// until it is [resolved](crate::Store::resolve) or finished by a client. A crash just then
     /// can lose the report, so alert on [`Stats::keys_in_doubt`](crate::Stats::keys_in_doubt) too.
     GivenUp(Record),
 }

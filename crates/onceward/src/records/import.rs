@@ -16,7 +16,7 @@ const WINDOW: usize = 1024;
 /// Redis knows the time of an open claim only to a millisecond or two.
 const CREATION_TIME_ERROR: Span = Span::from_micros(5_000);
 
-/// What [`Store::import`] did.
+/// What [`Store::import`](crate::Store::import) did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Imported {
@@ -33,7 +33,7 @@ pub struct Imported {
 }
 
 impl Record {
-    /// A success from another system, to [import](Store::import). Its fingerprint is unknown, so
+    /// A success from another system, to [import](crate::Store::import). Its fingerprint is unknown, so
     /// any request with this key replays it.
     pub fn completed(
         tenant: &str,

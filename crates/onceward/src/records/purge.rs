@@ -27,7 +27,7 @@ impl Pace {
     }
 }
 
-/// What [`Tenant::purge`] did.
+/// What [`Tenant::purge`](crate::Tenant::purge) did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Purged {

@@ -22,7 +22,7 @@ use crate::run::handled::{Handled, Reported, claim_or_answer};
 use crate::run::outcome::{Ran, RunError};
 use crate::state::store::StoreState;
 
-/// A [`Tenant::run_many`] that has not started. Its options apply to each message.
+/// A [`Tenant::run_many`](crate::Tenant::run_many) that has not started. Its options apply to each message.
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
 pub struct RunManyOp<'a, M, F> {
     store: Arc<StoreState>,

@@ -18,7 +18,7 @@ use crate::run::failure::Failure;
 use crate::run::handled::{Handled, claim_or_answer};
 use crate::run::outcome::{Ran, RunError};
 
-/// A [`Tenant::run`] that has not started.
+/// A [`Tenant::run`](crate::Tenant::run) that has not started.
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
 pub struct RunOp<'a, F> {
     claim: ClaimOp,
@@ -120,7 +120,7 @@ where
 }
 
 impl Claim {
-    /// Runs a handler of [`Tenant::run`] under this claim, and stores what it returns as `run` does.
+    /// Runs a handler of [`Tenant::run`](crate::Tenant::run) under this claim, and stores what it returns as `run` does.
     /// With it, a [`Reconciler`](crate::Reconciler) can finish the work of `run` with the same handler.
     ///
     /// # Errors

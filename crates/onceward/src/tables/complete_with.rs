@@ -48,21 +48,23 @@ impl Claim {
     /// ```
     ///
     /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) on a shared backend, before the closure runs, and
-    /// [`Reentrant`](ErrorKind::Reentrant) from any call to a store inside the closure.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on a shared backend, before the closure runs, and
+    /// [`Reentrant`](crate::ErrorKind::Reentrant) from any call to a store inside the closure.
     pub fn complete_with<F, R, E>(self, closure: F) -> CompleteWithOp<F>
     where
         F: FnOnce(&mut Transaction<'_>) -> Result<R, E>,
         R: AsRef<[u8]>,
         E: From<Error>,
     {
-        CompleteWithOp(Commit { key: self, closure: Some(closure) })
+        CompleteWithOp { commit: Commit { key: self, closure: Some(closure) } }
     }
 }
 
 /// A [`Claim::complete_with`] that has not started.
 #[must_use = "an operation does nothing until it is awaited or `.blocking()` is called"]
-pub struct CompleteWithOp<F>(Commit<Claim, F>);
+pub struct CompleteWithOp<F> {
+    commit: Commit<Claim, F>,
+}
 
 impl CommitKey for Claim {
     fn store(&self) -> &Arc<StoreState> {
@@ -96,7 +98,7 @@ where
     /// Runs the closure and the commit on this thread.
     pub fn blocking(self) -> Result<R, E> {
         refuse_reentry(Caller::Blocking)?;
-        block_on(finish(self.0.start(Caller::Blocking)?))
+        block_on(finish(self.commit.start(Caller::Blocking)?))
     }
 }
 
@@ -112,7 +114,7 @@ where
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             refuse_reentry(Caller::Async)?;
-            let finished = finish(self.0.start_elsewhere().await?).await;
+            let finished = finish(self.commit.start_elsewhere().await?).await;
             if is_yield_due(Caller::Async, 1) {
                 yield_now().await;
             }
@@ -123,6 +125,6 @@ where
 
 impl<F> fmt::Debug for CompleteWithOp<F> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CompleteWithOp").field("claim", &self.0.key).finish_non_exhaustive()
+        f.debug_struct("CompleteWithOp").field("claim", &self.commit.key).finish_non_exhaustive()
     }
 }
