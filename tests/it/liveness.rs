@@ -153,6 +153,16 @@ fn a_claim_whose_reply_is_lost_is_taken_back() {
 }
 
 #[test]
+fn a_batch_takes_back_a_claim_whose_reply_was_lost_before_it_goes_on() {
+    let (store, server) = connect(Config::default(), HOUR);
+    server.loses_next_reply.store(true, SeqCst);
+    let batch = store.tenant("shop").unwrap().claim_many([("key", fingerprint()); 2]);
+    let [lost, repeat] = batch.blocking().unwrap().try_into().unwrap();
+    assert!(lost.unwrap_err().may_have_committed());
+    drop(claimed(repeat));
+}
+
+#[test]
 fn a_renewal_that_is_never_answered_does_not_hold_up_the_next() {
     let lease = Duration::from_secs(3);
     let (store, server) = connect(Config::default(), lease);

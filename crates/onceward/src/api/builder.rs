@@ -1,3 +1,4 @@
+use std::panic::AssertUnwindSafe;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -83,9 +84,15 @@ pub struct Builder {
     pub(crate) encryption_mark: Option<EncryptionMark>,
 }
 
-/// What steps wait on. It is real time, except in the simulator.
-#[derive(Clone)]
-pub(crate) struct Timer(pub(crate) Arc<dyn Clock>);
+/// What steps wait on. It is real time, except in the simulator. A panic cannot leave a clock half
+/// changed, so the builder stays unwind safe.
+pub(crate) struct Timer(pub(crate) AssertUnwindSafe<Arc<dyn Clock>>);
+
+impl Clone for Timer {
+    fn clone(&self) -> Self {
+        Self(AssertUnwindSafe(self.0.clone()))
+    }
+}
 
 impl std::fmt::Debug for Timer {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -111,7 +118,7 @@ impl Default for Builder {
             reserve_bytes: None,
             background_sweep: true,
             clock: None,
-            timer: Timer(Arc::new(SystemClock)),
+            timer: Timer(AssertUnwindSafe(Arc::new(SystemClock))),
             labels: true,
             keyring: None,
             encryption_mark: None,

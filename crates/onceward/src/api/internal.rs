@@ -130,7 +130,7 @@ pub fn leaving_encryption_mark(mut builder: Builder) -> Builder {
 
 /// Has steps wait on this clock, so that a simulation is repeatable.
 pub fn with_timer(mut builder: Builder, timer: Arc<dyn Clock>) -> Builder {
-    builder.timer.0 = timer;
+    *builder.timer.0 = timer;
     builder
 }
 
