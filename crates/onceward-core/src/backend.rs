@@ -20,8 +20,8 @@ pub fn ready<T: Send + 'static>(result: Result<T>) -> Reply<T> {
 
 /// Stores records and compares them. It knows none of the [rules](crate::rules).
 ///
-/// No answer reveals a write that is not durable, unless the store was told to sync less. An owner's swaps take effect in the order of
-/// their calls, and before any later call on the key.
+/// No answer reveals a write that is not durable, unless the store was told to sync less. An
+/// owner's swaps take effect in the order of their calls, and before any later call on the key.
 pub trait Backend: std::any::Any + Send + Sync + 'static {
     /// A hash of the id that clients cannot predict. A claim passes it on in its swaps, so that its
     /// key is hashed only once.

@@ -25,7 +25,7 @@ pub fn canonical(text: &[u8], nulls: NullMembers) -> Option<Vec<u8>> {
     canonical_with(text, nulls, None)
 }
 
-/// A segment from a value to one inside it.
+/// A part of a path, which leads from a value to one inside it.
 #[derive(Debug)]
 pub enum Segment<'a> {
     /// An object's member, by its name.

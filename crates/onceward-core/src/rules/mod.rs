@@ -7,8 +7,8 @@ use std::sync::Arc;
 pub use doubt::{Conclusion, Evidence, Redelivery, Report, conclude};
 
 use crate::{
-    Blob, Downstream, Expect, Extras, Fingerprint, Record, RecordId, Span, State,
-    StoredFingerprint, Timestamp, Token, Unfinished, Version, Write,
+    Blob, Downstream, Extras, Fingerprint, Record, RecordId, Span, State, StoredFingerprint,
+    Timestamp, Token, Unfinished, Version, Write,
 };
 
 /// What a caller asks for when it claims a key.
@@ -115,19 +115,9 @@ pub fn judge(record: &Record, now: Timestamp, request: &Request) -> Verdict {
     }
 }
 
-/// The record that makes `owner` the owner, of a new key or in place of `replaced`, and its
-/// condition.
-pub fn claim(request: &Request, owner: Token, replaced: Option<&Record>) -> (Expect, Record) {
-    match replaced {
-        None => (Expect::Vacant, first_claim(request, owner)),
-        Some(replaced) => {
-            (Expect::Version(replaced.version), later_claim(request, owner, replaced))
-        }
-    }
-}
-
+/// The record that makes `owner` the owner of a new key.
 #[inline(always)]
-pub(crate) fn first_claim(request: &Request, owner: Token) -> Record {
+pub fn first_claim(request: &Request, owner: Token) -> Record {
     let downstream = match (request.downstream, request.takeover) {
         (Downstream::Derived, Takeover::Redelivered | Takeover::RedeliveredOrInDoubt) => {
             Downstream::DerivedFromId
@@ -149,6 +139,7 @@ pub(crate) fn first_claim(request: &Request, owner: Token) -> Record {
     }
 }
 
+/// The same, in place of `replaced`.
 pub(crate) fn later_claim(request: &Request, owner: Token, replaced: &Record) -> Record {
     let mut record = first_claim(request, owner);
     let State::Open { work, .. } = &mut record.state else { return record };

@@ -1,4 +1,5 @@
 use super::*;
+use crate::Expect;
 use crate::{TenantName, TokenMint};
 
 const KEEP: Span = Span::from_micros(1000);
@@ -26,6 +27,19 @@ fn request() -> Request {
         takeover: Takeover::Never,
         extras: None,
     }
+}
+
+/// The state machine's condition for a claim, and the record that makes `owner` the owner.
+fn claim(request: &Request, owner: Token, replaced: Option<&Record>) -> (Expect, Record) {
+    let mut machine = crate::ClaimMachine::new(request.clone(), crate::ResultForm::Raw);
+    if let Some(replaced) = replaced {
+        machine.reconcile(replaced.clone().into());
+    }
+    let record = match replaced {
+        Some(replaced) => later_claim(request, owner, replaced),
+        None => first_claim(request, owner),
+    };
+    (machine.propose(owner, request.lease), record)
 }
 
 fn asking(other: &str) -> Request {

@@ -180,8 +180,8 @@ impl World {
     /// Returns how many of the keys it got.
     fn claim_together(&self, keys: [&str; 3], owner: u8) -> usize {
         let mut swaps = keys.map(|key| {
-            let (expect, record) = rules::claim(&request(key), Token([owner; 16]), None);
-            Swap::new(expect, Write::Put(record))
+            let record = rules::first_claim(&request(key), Token([owner; 16]));
+            Swap::new(Expect::Vacant, Write::Put(record))
         });
         let mut submitted = Vec::new();
         self.engine.write(&mut swaps, Caller::Async, &mut |it| submitted.push(it));
@@ -195,8 +195,8 @@ impl World {
     }
 
     fn claim(&self, key: &str, owner: u8, caller: Caller) -> Result<Option<Record>> {
-        let (expect, record) = rules::claim(&request(key), Token([owner; 16]), None);
-        let swapped = self.swap(Swap::new(expect, Write::Put(record.clone())), caller)?;
+        let record = rules::first_claim(&request(key), Token([owner; 16]));
+        let swapped = self.swap(Swap::new(Expect::Vacant, Write::Put(record.clone())), caller)?;
         assert!(self.watch.is_synced(key.as_bytes()), "an answer came before the sync");
         Ok(matches!(swapped, Swapped::Applied(_)).then_some(record))
     }
