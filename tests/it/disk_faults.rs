@@ -142,7 +142,7 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
     let open = |disk: &SimDisk| {
         let store = internal::open_in(&Store::builder(), disk, |config| {
             small_config(config);
-            (config.threads, config.reserve_bytes) = (Threads::Manual, 0);
+            config.threads = Threads::Manual;
         });
         let store = store.unwrap();
         (store.tenant("shop").unwrap(), store)
@@ -155,8 +155,10 @@ fn any_subset_of_the_last_groups_sectors_may_reach_the_disk() {
         let mut completion = owner.complete(result(key)).into_future();
         assert!(poll_once(&mut completion).is_pending());
         if halt_at_sync {
-            // redb trims its file after a commit, and leaves that unsynced.
-            disk.open("catalog").and_then(|catalog| catalog.sync()).unwrap();
+            // redb trims its file after a commit, and leaves that unsynced. The reserve is never synced.
+            for name in ["catalog", "reserve"] {
+                disk.open(name).and_then(|file| file.sync()).unwrap();
+            }
             assert_eq!(disk.unsynced_sectors(), 0);
             disk.plan(1, Fault::Halt);
         }

@@ -125,4 +125,5 @@ fn on_a_real_disk() {
         &leave_free,
         40 << 20,
     );
+    std::fs::remove_dir_all(root.join("store")).unwrap();
 }

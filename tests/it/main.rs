@@ -3,6 +3,7 @@
 mod atomic;
 mod backups;
 mod batches;
+mod bounds;
 mod callbacks;
 mod checkout;
 mod checkpoints;
@@ -16,6 +17,7 @@ mod disk_faults;
 mod doubt;
 mod drill;
 mod encryption;
+mod erasure;
 mod errors;
 mod executors;
 mod expiry;

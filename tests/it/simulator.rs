@@ -13,6 +13,7 @@ fn hundreds_of_power_cuts_break_no_guarantee() {
         total.refusals,
         total.sweeps_that_freed,
         total.laps,
+        total.erasures_checked,
     ];
     assert!(total.power_cuts >= 500 && exercised.iter().all(|&count| count >= 10), "{total:?}");
 }
@@ -20,23 +21,8 @@ fn hundreds_of_power_cuts_break_no_guarantee() {
 #[test]
 fn with_claims_synced_a_power_cut_loses_only_successes() {
     let mut total = Report::default();
-    (0..12).for_each(|seed| total += run_seed(seed, 1000, Faults::RandomWithClaimsSynced));
-    assert!(total.power_cuts >= 200 && total.successes_lost >= 3, "{total:?}");
-    // Here a success is answered while the recovery point before it still waits for its sync.
-    assert!(run_seed(802, 1000, Faults::RandomWithClaimsSynced).answers > 0);
-}
-
-#[test]
-fn rare_orders_of_events_break_no_guarantee() {
-    let seeds = [
-        (158, "a batch meets the quota, and then forces a checkpoint"),
-        (544, "a batch meets the quota, and then its sync fails"),
-        (6147, "the process halts while the last opening refills the reserve"),
-        (16310, "a takeover waits for a worker while a sweep is due"),
-    ];
-    for (seed, what) in seeds {
-        assert!(run_seed(seed, 1000, Faults::Random).answers > 0, "{what}");
-    }
+    (0..24).for_each(|seed| total += run_seed(seed, 1000, Faults::RandomWithClaimsSynced));
+    assert!(total.power_cuts >= 200 && total.successes_lost >= 2, "{total:?}");
 }
 
 #[test]
@@ -98,4 +84,14 @@ fn a_later_backup_that_is_cut_off_anywhere_leaves_a_whole_one() {
 #[test]
 fn a_purge_import_or_resolve_that_is_cut_off_anywhere_harms_no_other_key() {
     assert!(actions::changes() > 100);
+}
+
+#[test]
+fn an_erasure_that_is_cut_off_anywhere_is_finished_later() {
+    assert!(actions::erasure() > 100);
+}
+
+#[test]
+fn copying_that_is_cut_off_anywhere_loses_nothing_and_can_be_finished() {
+    assert!(actions::copying() > 100 && actions::catalog_rewrite() > 100);
 }

@@ -43,6 +43,8 @@ enum Args {
     Disk,
     /// Purge 750,000 keys of one tenant, and report another tenant's latency meanwhile
     Purge,
+    /// Erase a key in each file of a store of a million, and report the latency while they are copied
+    Copy,
     /// Print the rate of fresh claims, to compare builds with and without the feature `telemetry`
     Rate,
     /// The process that `grow` kills
@@ -187,6 +189,42 @@ fn purge() {
     );
 }
 
+fn copy() {
+    let clock = onceward::ManualClock::new();
+    let erased = Onceward::new(Store::builder().clock(clock.clone()));
+    Load::new(Callers::Tasks(1024), Mix::Fresh, 256, Until::KeysIssued(1_000_000)).run(&erased);
+    let mut other = erased.clone();
+    other.tenant = erased.store.tenant("other").expect("a valid name");
+    let erase = |number| assert!(erased.tenant.erase(key(number)).blocking().expect("a store"));
+    let is_erasing = || erased.store.stats().blocking().expect("stats").pending_erasures > 0;
+
+    let began = Instant::now();
+    erase(0);
+    while is_erasing() {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    println!("a lone result left a file of 128 MiB in {:.0?}", began.elapsed());
+    for (round, callers) in (1..).zip([Callers::Paced(2000), Callers::Tasks(64)]) {
+        let mut load = Load::new(callers, Mix::Fresh, 256, Until::Elapsed(Duration::from_secs(1)));
+        load.keys = Keys::new(Mix::Fresh, round << 40).into();
+        let mut without: Vec<_> = (0..5).map(|_| load.run(&other)).collect();
+        (0..10).for_each(|tenth| erase(tenth * 100_000 + round));
+        load.run(&other);
+        load.run(&other);
+        clock.advance(Duration::from_secs(60));
+        let during: Vec<_> =
+            std::iter::from_fn(|| is_erasing().then(|| load.run(&other))).collect();
+        without.extend((0..5).map(|_| load.run(&other)));
+        for (label, runs) in [("without copying", without), ("while copying", during)] {
+            let Measured { per_second, latency_ms: [_, p99, _] } = Measured::median(&runs);
+            println!(
+                "{callers}, {label}, {} s: {per_second:.0} requests/s, p99 {p99:.2} ms",
+                runs.len()
+            );
+        }
+    }
+}
+
 fn rate() {
     #[cfg(feature = "telemetry")]
     {
@@ -210,6 +248,7 @@ fn main() {
         Args::Open { directory } => open(&directory),
         Args::Disk => disk(),
         Args::Purge => purge(),
+        Args::Copy => copy(),
         Args::Rate => rate(),
         Args::Fill { directory, millions } => fill(&directory, millions),
     }

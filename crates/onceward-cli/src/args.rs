@@ -52,19 +52,21 @@ pub(crate) enum Command {
     Resolve(Box<Resolve>),
     /// Remove a finished key, so that its work can be done again
     Forget(Key),
+    /// Remove a key's result, or its stored request and its steps' values. The key stays used
+    Erase(Key),
     /// Remove all of a tenant's keys and table rows
     Purge {
         #[command(flatten)]
         location: Location,
         tenant: String,
     },
-    /// Free expired records now
+    /// Free expired records and dead space, and finish erasures, now
     Sweep(Location),
     /// Check every checksum and cross-reference
     Verify { dir: PathBuf },
     /// Copy a store into a new directory or an earlier backup. The copy is itself a store
     Backup { dir: PathBuf, dest: PathBuf },
-    /// Rewrite a store that is not in use, to erase removed records and give their space back
+    /// Rewrite a store that is not in use, so that it holds no byte of anything removed
     Compact {
         dir: PathBuf,
         /// The store is on a network file system, and no other host opens it
@@ -102,7 +104,7 @@ pub(crate) struct Selection {
     /// Only this tenant's records
     #[arg(long)]
     pub(crate) tenant: Option<String>,
-    /// Only completed and failed records, which no longer change
+    /// Only completed, failed and erased records, whose work has ended
     #[arg(long)]
     pub(crate) finished: bool,
     /// The rows of the callers' tables too. The store must not be in use

@@ -28,6 +28,7 @@ pub(crate) enum Status {
     #[value(alias = "turned-away")]
     TurnedAway,
     Forgotten,
+    Erased,
 }
 
 /// What reads a key's result.
@@ -79,6 +80,7 @@ impl Status {
             State::Failed(_) => Self::Failed,
             State::TurnedAway(_) => Self::TurnedAway,
             State::Forgotten => Self::Forgotten,
+            State::Erased => Self::Erased,
         }
     }
 
@@ -90,6 +92,7 @@ impl Status {
             Self::Failed => "failed",
             Self::TurnedAway => "turned_away",
             Self::Forgotten => "forgotten",
+            Self::Erased => "erased",
         }
     }
 }
@@ -325,6 +328,10 @@ impl Line {
             }
             (_, Some(_), _) => return Err("an unfinished record has no result".into()),
             (Status::Forgotten, None, _) => State::Forgotten,
+            (Status::Erased, None, None) if request.is_none() => State::Erased,
+            (Status::Erased, ..) => {
+                return Err("an erased record has no progress or request".into());
+            }
             (_, None, progress) => {
                 let work = Unfinished {
                     downstream,

@@ -57,8 +57,11 @@ impl Target {
             Access::Verify => Opening::ExistingChecked,
             Access::Create => Opening::CreateIfMissing,
         };
-        let adjust = |config: &mut onceward_engine::Config| config.opening = opening;
-        let opened = if matches!(access, Access::Read | Access::Verify) {
+        let only_reads = matches!(access, Access::Read | Access::Verify);
+        let adjust = |config: &mut onceward_engine::Config| {
+            (config.opening, config.cleans) = (opening, !only_reads);
+        };
+        let opened = if only_reads {
             let mut directory = MemoryDirectory::over(OsDirectory::read_only(&location.store));
             if onceward_engine::format_version(&directory) == Some(1) {
                 note(

@@ -35,12 +35,18 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
     /// in their records.
     fn write(&self, swaps: &mut [Swap], caller: Caller, submitted: &mut dyn FnMut(Submitted));
 
+    /// `None` if a batch may send its next swaps, and otherwise resolves when it should ask again.
+    fn room_for_batch(&self) -> Option<BoxFuture<()>> {
+        None
+    }
+
     /// Whether the ticket of a swap that was [decided](Submitted::decided) is acknowledged.
     fn poll_durable(&self, _wait: &mut Wait, _context: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
     }
 
     /// Reads the next page. A record that does not change during a scan appears at least once.
+    /// A scan ends however fast others write.
     fn scan(&self, scan: Scan) -> Reply<Page>;
 
     /// Resolves when the held record may have changed, or its lease may be over.
@@ -121,6 +127,9 @@ pub struct Swap {
     /// Whether losing it in a power cut would only put its key in doubt. A backend that was told to
     /// may then answer before it syncs.
     pub may_be_unsynced: bool,
+    /// Whether its caller has [waited for room](Backend::room_for_batch). It is then not refused
+    /// because of other calls that wait.
+    pub has_waited_for_room: bool,
     /// The key's [hash](Backend::hash), from the backend that takes this swap.
     pub hash: Option<IdHash>,
 }
@@ -129,11 +138,19 @@ impl Swap {
     /// A swap that no tenant quota binds.
     #[inline]
     pub fn new(expect: Expect, write: Write) -> Self {
-        Self { expect, write, quota: Quota::default(), may_be_unsynced: false, hash: None }
+        let quota = Quota::default();
+        Self {
+            expect,
+            write,
+            quota,
+            may_be_unsynced: false,
+            has_waited_for_room: false,
+            hash: None,
+        }
     }
 
-    /// Whether it lets in new work: a new key, or a new owner. Only that is ever refused for lack
-    /// of room, so admitted work can always finish.
+    /// Whether it lets in new work: a new key, or a new owner. That is refused first when room
+    /// runs short, so that admitted work can finish.
     #[inline]
     pub fn admits(&self) -> bool {
         match self.expect {

@@ -61,6 +61,8 @@ pub enum ErrorKind {
     Encoding,
     /// Stored data is encrypted with a key that the store was not given. The message has its id.
     Encryption,
+    /// The key's work was done or refused for good, and its result was erased. Do not run it again.
+    Erased,
 }
 
 impl Error {

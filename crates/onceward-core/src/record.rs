@@ -97,6 +97,8 @@ pub enum State {
     TurnedAway(Unfinished),
     /// The key is new. The record only says that its next downstream keys must be new too.
     Forgotten,
+    /// The work succeeded or was refused for good, and its result was erased.
+    Erased,
 }
 
 /// What passes from one attempt to the next.
@@ -215,7 +217,7 @@ impl Record {
             State::Open { work, .. } | State::Abandoned(work) | State::TurnedAway(work) => {
                 Some(work)
             }
-            State::Completed(_) | State::Failed(_) | State::Forgotten => None,
+            State::Completed(_) | State::Failed(_) | State::Forgotten | State::Erased => None,
         }
     }
 
@@ -250,6 +252,11 @@ impl Record {
             State::Completed(result) | State::Failed(result) => Some(result),
             _ => None,
         }
+    }
+
+    /// Whether the work has come to its end, with a result that may have been erased since.
+    pub fn is_finished(&self) -> bool {
+        self.result().is_some() || self.state == State::Erased
     }
 
     /// The result or the recovery point.

@@ -174,6 +174,7 @@ mod tests {
                 State::Completed(bytes[..].into()),
                 State::Failed(bytes[..].into()),
                 State::Forgotten,
+                State::Erased,
             ];
             for state in states {
                 let record = Record {

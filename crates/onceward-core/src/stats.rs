@@ -38,6 +38,8 @@ pub struct EngineStats {
     pub checkpoint_lag_bytes: u64,
     /// How long the oldest expired records have waited for a sweep.
     pub sweep_lag: Duration,
+    /// Erased records whose bytes may still be in the journal or the archive.
+    pub pending_erasures: u64,
     /// How far the wall clock has stepped ahead of the store's time.
     pub clock_lag: Duration,
 }

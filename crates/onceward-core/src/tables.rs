@@ -27,8 +27,9 @@ pub trait TableBackend: Send + Sync {
     /// Reads a key from inside a `body`. What it shows may not be durable, so tell it to no caller.
     fn peek(&self, id: &RecordId) -> Result<Seen>;
 
-    /// Runs `job` on a thread where it may call [`transact`](Self::transact).
-    fn offload(&self, tenant: &TenantName, access: Access, job: Job);
+    /// Runs `job` on a thread where it may call [`transact`](Self::transact). A job that cannot
+    /// start is dropped. If it has to wait, this returns a call that drops it unless it has started.
+    fn offload(&self, tenant: &TenantName, access: Access, job: Job) -> Option<Job>;
 }
 
 /// Whether a transaction may write.

@@ -15,7 +15,7 @@
 //! | `catalog` | everything that touches redb |
 //! | `tables` | the callers' own rows |
 //! | `keyspace` | finding a key, and compare-and-set |
-//! | `upkeep` | checkpoints and expiry |
+//! | `upkeep` | checkpoints, expiry and cleaning |
 //! | `open` | creating, recovering and migrating a store |
 //! | `operator` | listing, verifying, backing up, compacting and salvaging |
 //! | `engine` | the threads, and the `Backend` trait |

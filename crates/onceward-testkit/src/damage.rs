@@ -52,7 +52,7 @@ pub fn finish<T, E: From<onceward::Error>>(
     call: impl IntoFuture<Output = Result<T, E>, IntoFuture: Unpin>,
 ) -> Result<T, E> {
     let (mut call, engine) = (call.into_future(), internal::engine(store)?);
-    for _ in 0..8 {
+    for _ in 0..1000 {
         if let std::task::Poll::Ready(result) = poll_once(&mut call) {
             return result;
         }

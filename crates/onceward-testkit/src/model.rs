@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use onceward::{Fingerprint, Outcome, Record, Status};
+use onceward::{ErrorKind, Fingerprint, Outcome, Record, Result, Status};
 
 /// How long the model's stores keep abandoned claims. No TTL in a test may be longer.
 pub const ABANDONED_TTL: Duration = Duration::from_secs(600);
@@ -48,6 +48,8 @@ pub enum Heard {
     Owner(u32, Option<Vec<u8>>),
     /// A stored result.
     Replay(Status, Vec<u8>),
+    /// The work has ended, and its result is gone.
+    Erased,
     /// Someone else is at work.
     Busy,
     /// Another request has the key.
@@ -55,6 +57,14 @@ pub enum Heard {
 }
 
 impl Heard {
+    /// The same for an answer that may be an error.
+    pub fn of_result(outcome: &Result<Outcome>) -> Result<Self> {
+        match outcome {
+            Err(error) if error.kind() == ErrorKind::Erased => Ok(Self::Erased),
+            outcome => outcome.as_ref().map(Self::of).map_err(Clone::clone),
+        }
+    }
+
     /// What the store's answer amounts to.
     pub fn of(outcome: &Outcome) -> Self {
         match outcome {
@@ -112,6 +122,8 @@ pub struct Key {
     view: Option<View>,
     holder: Option<(Ask, Option<SystemTime>)>,
     writes: u64,
+    /// The view from when it was abandoned, until a caller changes it.
+    doubt: Option<View>,
 }
 
 impl Key {
@@ -134,6 +146,7 @@ impl Key {
         self.holder = None;
         let view = self.view.as_mut().expect("a held key has a view");
         (view.status, view.expires_at) = (status, Some(expires_at));
+        self.doubt = (status == Status::Abandoned).then(|| view.clone());
     }
 
     fn finish(&mut self, status: Status, now: SystemTime) {
@@ -153,6 +166,7 @@ impl Key {
             None => (1, None),
             Some(view) if view.fingerprint != Some(ask.fingerprint) => return Heard::Mismatch,
             Some(View { status: Status::InProgress, .. }) => return Heard::Busy,
+            Some(View { status: Status::Erased, .. }) => return Heard::Erased,
             Some(View { status: Status::Abandoned, attempt, bytes, .. }) => (attempt + 1, bytes),
             Some(View { status, bytes, .. }) => {
                 return Heard::Replay(status, bytes.unwrap_or_default());
@@ -168,7 +182,7 @@ impl Key {
             expires_at: None,
             ttl,
         });
-        self.holder = Some((ask, ask.lease.map(|lease| now + lease)));
+        (self.holder, self.doubt) = (Some((ask, ask.lease.map(|lease| now + lease))), None);
         self.writes += 1;
         Heard::Owner(attempt, progress)
     }
@@ -201,13 +215,32 @@ impl Key {
 
     /// Has an operator settle it: with a success, or by forgetting it.
     pub fn resolve(&mut self, result: Option<Vec<u8>>, now: SystemTime) {
-        self.writes += 1;
+        (self.writes, self.doubt) = (self.writes + 1, None);
         match (result, &mut self.view) {
             (Some(bytes), Some(view)) => {
                 view.bytes = Some(bytes);
                 self.finish(Status::Completed, now);
             }
             _ => (self.view, self.holder) = (None, None),
+        }
+    }
+
+    /// Erases its result if it has one, and returns that.
+    pub fn erase(&mut self, now: SystemTime) -> Option<Vec<u8>> {
+        self.at(now);
+        let has_result =
+            |view: &&mut View| matches!(view.status, Status::Completed | Status::Failed);
+        let view = self.view.as_mut().filter(has_result)?;
+        (self.writes, view.status) = (self.writes + 1, Status::Erased);
+        view.bytes.take()
+    }
+
+    /// A full disk may have had no room for its abandonment, which the next opening then repeats.
+    /// So its doubt may last until later, as `found` says.
+    pub fn abandon_again(&mut self, found: &View) {
+        if let Some(doubt) = self.doubt.as_mut().filter(|it| it.expires_at <= found.expires_at) {
+            doubt.expires_at = found.expires_at;
+            self.view = Some(doubt.clone());
         }
     }
 

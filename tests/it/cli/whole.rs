@@ -96,8 +96,10 @@ fn verify_fails_on_each_kind_of_damage_and_salvage_says_what_is_lost() {
 #[test]
 fn compacting_gives_space_back_and_leaves_no_purged_bytes() {
     let scene = Scene::new();
-    fill(&scene.open(Store::builder()).tenant("gone").unwrap(), 0..4000, &b"private ".repeat(400));
-    tool([&"purge", &scene.store, &"gone", &"-y", &"--json"]).json();
+    let gone = scene.open(Store::builder()).tenant("gone").unwrap();
+    fill(&gone, 0..4000, &b"private ".repeat(400));
+    gone.purge().blocking().unwrap();
+    drop(gone);
     let compacted = &tool([&"compact", &scene.store, &"-y", &"--json"]).json()[0];
     assert!(
         compacted["bytes_after"].as_u64().unwrap() + (8 << 20)
@@ -117,4 +119,28 @@ fn compacting_gives_space_back_and_leaves_no_purged_bytes() {
 
     fs::write(scene.store.join("notes.txt"), "").unwrap();
     tool([&"compact", &scene.store, &"-y"]).assert_failed(1, "holds other files");
+}
+
+#[test]
+fn erasing_in_a_store_without_a_service_is_done_at_once_and_is_exported() {
+    let (scene, copy) = (Scene::new(), scratch());
+    tool([&"erase", &scene.store, &"shop", &"done"]).assert_failed(6, "--yes");
+    tool([&"erase", &scene.store, &"shop", &"new", &"-y"]).assert_failed(3, "has no key");
+    assert_eq!(
+        tool([&"erase", &scene.store, &"shop", &"done", &"-y", &"--json"]).json()[0]["erased"],
+        true
+    );
+    let mut files = files_in(&scene.store).into_values();
+    assert!(files.all(|file| !file.windows(6).any(|window| window == b"secret")));
+    assert_eq!(tool([&"stats", &scene.store, &"--json"]).json()[0]["pending_erasures"], 0);
+
+    let export = scene.path("export");
+    tool([&"export", &scene.store, &export, &"--finished", &"--json"]).json();
+    tool([&"import", &copy.path(), &export, &"--json"]).json();
+    assert_eq!(
+        tool([&"get", &copy.path(), &"shop", &"done", &"--json"]).json()[0]["status"],
+        "erased"
+    );
+    let retry = claim(&Store::open(&copy).unwrap().tenant("shop").unwrap(), "done");
+    assert_eq!(retry.unwrap_err().kind(), onceward::ErrorKind::Erased);
 }

@@ -61,7 +61,7 @@ fn write_lines(target: &Target, selection: Selection, out: impl Write) -> Result
     let (mut out, progress) = (BufWriter::with_capacity(1 << 16, out), Progress::new("exporting"));
     for page in target.pages(selection.tenant.clone(), None) {
         let mut page = page?;
-        page.retain(|record| !selection.finished || record.0.result().is_some());
+        page.retain(|record| !selection.finished || record.0.is_finished());
         progress.0.inc(page.len() as u64);
         page.into_iter().try_for_each(|found| write_json(&mut out, &Line::of(found)))?;
     }

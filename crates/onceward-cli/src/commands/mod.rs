@@ -25,6 +25,7 @@ pub(crate) fn run(command: Command, terminal: &Terminal) -> Result<()> {
         Command::List(list) => look::list(list, terminal),
         Command::Resolve(resolve) => resolve::resolve(*resolve, terminal),
         Command::Forget(key) => mend::forget(&key, terminal),
+        Command::Erase(key) => mend::erase(&key, terminal),
         Command::Purge { location, tenant } => mend::purge(&location, tenant, terminal),
         Command::Sweep(location) => mend::sweep(&location, terminal),
         Command::Verify { dir } => whole::verify(directory(dir)?, terminal),

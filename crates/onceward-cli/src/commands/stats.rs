@@ -71,6 +71,7 @@ pub(super) fn stats(location: &Location, by_tenant: bool, terminal: &Terminal) -
         ("open_claims", json!(stats.usage.open_claims)),
         ("oldest_open_claim_seconds", stats.oldest_open_claim.map_or(Value::Null, seconds)),
         ("sweep_lag_seconds", seconds(stats.sweep_lag)),
+        ("pending_erasures", json!(stats.pending_erasures)),
     ]);
     if matches!(target, Target::Service(_)) || stats.disk_bytes == 0 {
         fields.push(("synced", json!(stats.synced)));

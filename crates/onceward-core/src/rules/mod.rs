@@ -59,6 +59,8 @@ pub enum Verdict {
     Completed,
     /// Replay the refusal.
     Failed,
+    /// The work has ended, and there is nothing left to replay.
+    Erased,
     /// An owner is at work.
     Busy,
     /// An earlier attempt may have had an effect, and this caller does not take over.
@@ -107,6 +109,7 @@ pub fn judge(record: &Record, now: Timestamp, request: &Request) -> Verdict {
         }
         (State::Completed(_), _) => Verdict::Completed,
         (State::Failed(_), _) => Verdict::Failed,
+        (State::Erased, _) => Verdict::Erased,
         _ if record.is_held(now) => Verdict::Busy,
         (_, Always | RedeliveredOrInDoubt) | (State::TurnedAway(_), Redelivered) => {
             Verdict::Available
@@ -249,9 +252,44 @@ pub fn keep_until_settled(record: &Record, now: Timestamp) -> Option<Record> {
         return None;
     }
     let mut kept = lapse(record, now).unwrap_or_else(|| record.clone());
-    let State::Abandoned(work) = &mut kept.state else { return None };
-    (work.ttl, kept.keep) = (record.claim_ttl(), Span::MAX);
-    Some(kept)
+    keep_doubt(&mut kept);
+    kept.is_unsettled().then_some(kept)
+}
+
+/// Has an open or abandoned record stay until it is settled.
+pub fn keep_doubt(record: &mut Record) {
+    let ttl = record.claim_ttl();
+    if let State::Open { work, .. } | State::Abandoned(work) = &mut record.state {
+        (work.ttl, record.keep) = (ttl, Span::MAX);
+    }
+}
+
+/// An open record whose owner is known at `now` to be gone, as the same version with its lease over.
+pub fn with_lease_over(record: &Record, now: Timestamp) -> Record {
+    let mut ended = record.clone();
+    if let State::Open { lease, .. } = &mut ended.state {
+        *lease = Some(record.held_until().min(now).since(record.written_at));
+    }
+    ended
+}
+
+/// Whether a write takes away bytes of the caller's that must then leave the disk. That is so when
+/// a key without an owner is erased, forgotten or removed.
+#[inline(always)]
+pub fn erases(old: &Record, new: Option<&Record>) -> bool {
+    let had_contents = || !old.payload().is_empty() || old.request().is_some();
+    match new {
+        Some(Record {
+            state: State::Open { .. } | State::Completed(_) | State::Failed(_), ..
+        }) => false,
+        None | Some(Record { state: State::Forgotten | State::Erased, .. }) => {
+            !old.is_open() && had_contents()
+        }
+        Some(new) => {
+            new.version.token != old.version.token
+                && (new.payload(), new.request()) != (old.payload(), old.request())
+        }
+    }
 }
 
 /// An open record whose owner is known at `now` to be gone, as an abandoned one.

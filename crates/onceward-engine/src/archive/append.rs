@@ -1,4 +1,4 @@
-//! Appending a checkpoint's records to their windows' files.
+//! Appending records to their windows' files: a checkpoint's, or those of a file that is to go.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::base::fault::{broken, ensure};
 use crate::format::directory::{DirectoryEntry, DirectoryRow, Kind};
 use crate::format::frame::{self, FRAME_HEAD_BYTES, FileNumber, Location};
 use crate::format::hash::KeyHash;
-use crate::format::meta::FileInfo;
+use crate::format::meta::{FileInfo, Waste};
 use crate::fs::{NamedFile, SECTOR_BYTES, in_directory};
 
 /// A write of about this size stays in the processor's cache.
@@ -31,11 +31,17 @@ pub(crate) struct NewRecord<'a> {
     pub(crate) usage_bytes: u32,
 }
 
+/// A directory row with only its live entries, and their encoded records.
+pub(crate) struct RowCopy {
+    pub(crate) row: DirectoryRow,
+    pub(crate) records: Vec<Vec<u8>>,
+}
+
 /// What is on the disk, and counts once the catalog has committed it.
-#[derive(Default)]
 pub(crate) struct Appended {
     /// Their entries are in the order of the records.
     pub(crate) rows: Vec<DirectoryRow>,
+    /// The waste of each is only the padding that was added.
     pub(crate) files: BTreeMap<FileNumber, FileInfo>,
 }
 
@@ -78,16 +84,55 @@ impl Appender {
         records: &[NewRecord<'_>],
         now: Timestamp,
     ) -> Result<Appended> {
-        let (mut appended, mut tails, first_new) =
-            (Appended::default(), BTreeMap::new(), self.next_file);
+        let (mut rows, mut tails, first_new) = (Vec::new(), BTreeMap::new(), self.next_file);
         for (window_end, mut run) in
             windows::split(records, now, |it| (it.expires_at, it.encoded.len()))
         {
             while !run.is_empty() {
-                let tail = self.tail(archive, window_end, &mut tails)?;
-                run = self.write(archive, tail, run, now, &mut appended.rows)?;
+                let tail = self.tail(archive, (window_end, self.file_bytes_max), &mut tails)?;
+                run = self.write(archive, tail, run, now, &mut rows)?;
             }
         }
+        self.finish(archive, tails, first_new, rows)
+    }
+
+    /// The same for rows of another file. Each stays one row, so that listings keep their place.
+    pub(crate) fn append_copies(
+        &mut self,
+        archive: &Archive,
+        copies: &[RowCopy],
+        now: Timestamp,
+    ) -> Result<Appended> {
+        let (mut rows, mut tails, first_new) = (Vec::new(), BTreeMap::new(), self.next_file);
+        let last_expiry = copies.iter().map(|copy| copy.row.expires_at).fold(now, Timestamp::max);
+        let window_end = windows::window_end(last_expiry, now, 0);
+        for RowCopy { row, records } in copies {
+            let last_start =
+                row.live_bytes() - row.entries.last().map_or(0, |it| it.frame_bytes.into());
+            let offset_max = self.file_bytes_max.min(frame::FILE_BYTES_MAX - last_start);
+            let tail = self.tail(archive, (window_end, offset_max), &mut tails)?;
+            let start = Location { file: tail.file.number, offset: tail.written as u32 };
+            let mut row = DirectoryRow { start, ..row.clone() };
+            for (entry, record) in row.entries.iter_mut().zip(records) {
+                let offset = start.offset + self.buffer.len() as u32;
+                entry.location = Location { offset, ..start };
+                frame::encode_into(entry.location, record, &mut self.buffer);
+            }
+            self.write_buffer(archive, tail)?;
+            rows.push(row);
+        }
+        self.finish(archive, tails, first_new, rows)
+    }
+
+    fn finish(
+        &mut self,
+        archive: &Archive,
+        tails: BTreeMap<FileNumber, Tail>,
+        first_new: FileNumber,
+        rows: Vec<DirectoryRow>,
+    ) -> Result<Appended> {
+        let mut appended = Appended { rows, files: BTreeMap::new() };
+        self.buffer.shrink_to(2 * WRITE_BYTES);
         for (number, tail) in tails {
             // A power cut may garble the sector that is being written, so the next append starts a new one.
             let length = tail.written.next_multiple_of(SECTOR_BYTES);
@@ -95,7 +140,9 @@ impl Appender {
             archive.reserve.cover(|| tail.handle.write_at(padding, tail.written))?;
             tail.handle.sync()?;
             tail.file.length.store(length, SeqCst);
-            appended.files.insert(number, FileInfo { window_end: Some(tail.window_end), length });
+            let waste = Waste { bytes: padding.len() as u64, ..Waste::default() };
+            let window_end = Some(tail.window_end);
+            appended.files.insert(number, FileInfo { window_end, length, waste });
         }
         if self.next_file != first_new {
             in_directory(&*archive.directory, "sync", archive.directory.sync())?;
@@ -103,11 +150,11 @@ impl Appender {
         Ok(appended)
     }
 
-    /// The window's current file, or a new one if it has none with room.
+    /// The window's current file, or a new one if it has none that is shorter than `offset_max`.
     fn tail<'t>(
         &mut self,
         archive: &Archive,
-        window_end: Timestamp,
+        (window_end, offset_max): (Timestamp, u64),
         tails: &'t mut BTreeMap<FileNumber, Tail>,
     ) -> Result<&'t mut Tail> {
         let length = |file: &Pinned| {
@@ -115,7 +162,7 @@ impl Appender {
         };
         let current =
             self.current.get(&window_end).and_then(|&number| archive.pin(FileSlot::of(number)));
-        let file = match current.filter(|file| length(file) < self.file_bytes_max) {
+        let file = match current.filter(|file| length(file) < offset_max) {
             Some(file) => file,
             None => self.create(archive)?,
         };
@@ -139,6 +186,13 @@ impl Appender {
             archive.reserve.cover(|| NamedFile::open(&*archive.directory, &number.name()))
         })?;
         Ok(archive.add(number, 0))
+    }
+
+    fn write_buffer(&mut self, archive: &Archive, tail: &mut Tail) -> Result<()> {
+        archive.reserve.cover(|| tail.handle.write_at(&self.buffer, tail.written))?;
+        tail.written += self.buffer.len() as u64;
+        self.buffer.clear();
+        Ok(())
     }
 
     /// Writes records until the file is full, lists them in `rows`, and returns the rest.
@@ -176,9 +230,7 @@ impl Appender {
             rest = later;
             let is_full = tail.written + self.buffer.len() as u64 >= self.file_bytes_max;
             if is_full || rest.is_empty() || self.buffer.len() >= WRITE_BYTES {
-                archive.reserve.cover(|| tail.handle.write_at(&self.buffer, tail.written))?;
-                tail.written += self.buffer.len() as u64;
-                self.buffer.clear();
+                self.write_buffer(archive, tail)?;
                 if unsynced_from - rest.len() >= SYNC_RECORDS && rest.len() >= SYNC_RECORDS {
                     unsynced_from = rest.len();
                     tail.handle.sync()?;

@@ -1,5 +1,6 @@
 //! Checkpointed records, in append-only files. Each file takes one window of expiry times, so that
-//! expiry gives disk space back by deleting whole files. Records never move.
+//! expiry gives disk space back by deleting whole files. A frame never changes, but upkeep may copy
+//! its record to another file.
 
 mod append;
 mod place;
@@ -10,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-pub(crate) use append::{Appended, Appender, NewRecord};
+pub(crate) use append::{Appended, Appender, NewRecord, RowCopy};
 use onceward_core::{Caller, Error, Record, Result, codec};
 use parking_lot::{Mutex, RwLock};
 pub(crate) use place::{FileSlot, Place};
@@ -18,10 +19,11 @@ pub(crate) use place::{FileSlot, Place};
 use crate::base::fault::damaged;
 use crate::format::directory::DirectoryEntry;
 use crate::format::frame::{self, FileNumber, Location};
-use crate::fs::{Directory, NamedFile, Reserve, in_directory, lacks_descriptors};
+use crate::fs::{Directory, NamedFile, Reserve, descriptors_max, in_directory, lacks_descriptors};
 
-/// A large store has hundreds of files, and a process may have few descriptors.
-const OPEN_FILES_MAX: usize = 96;
+/// A large store has hundreds of files. It keeps at most this many open, or a quarter of what the
+/// process may have.
+const OPEN_FILES_MAX: u64 = 96;
 const DESCRIPTOR_WAIT_MAX: Duration = Duration::from_secs(60);
 
 /// While a clone of this lives, the file is not deleted.
@@ -40,6 +42,7 @@ pub(crate) struct Archive {
     files: RwLock<BTreeMap<FileSlot, Pinned>>,
     /// The files that have a handle, in the order of their opening.
     open: Mutex<VecDeque<Weak<ArchiveFile>>>,
+    open_files_max: usize,
     /// Files that the catalog no longer names, and that a reader may still have pinned.
     retired: Mutex<Vec<Pinned>>,
 }
@@ -51,6 +54,7 @@ impl Archive {
             reserve,
             files: RwLock::default(),
             open: Mutex::default(),
+            open_files_max: OPEN_FILES_MAX.min(descriptors_max().unwrap_or(u64::MAX) / 4) as usize,
             retired: Mutex::default(),
         }
     }
@@ -85,12 +89,16 @@ impl Archive {
         if let Some(handle) = &*file.handle.lock() {
             return Ok(handle.clone());
         }
-        let handle = Arc::new(NamedFile::open_existing(&*self.directory, &file.number.name())?);
+        let open_file = || NamedFile::open_existing(&*self.directory, &file.number.name());
+        let handle = Arc::new(match open_file() {
+            Err(error) if lacks_descriptors(&error) && self.close_files() => open_file()?,
+            opened => opened?,
+        });
         let mut open = self.open.lock();
         if file.handle.lock().replace(handle.clone()).is_none() {
             open.push_back(Arc::downgrade(file));
         }
-        if open.len() > OPEN_FILES_MAX {
+        if open.len() > self.open_files_max {
             drop(open.pop_front().and_then(|oldest| oldest.upgrade()?.handle.lock().take()));
         }
         Ok(handle)
@@ -106,11 +114,16 @@ impl Archive {
                     if lacks_descriptors(&error) && began.elapsed() < DESCRIPTOR_WAIT_MAX => {}
                 result => return result,
             }
-            let open = std::mem::take(&mut *self.open.lock());
-            if open.iter().filter_map(|file| file.upgrade()?.handle.lock().take()).count() == 0 {
+            if !self.close_files() {
                 std::thread::sleep(Duration::from_millis(10));
             }
         }
+    }
+
+    /// Says whether any was open.
+    fn close_files(&self) -> bool {
+        let open = std::mem::take(&mut *self.open.lock());
+        open.iter().filter_map(|file| file.upgrade()?.handle.lock().take()).count() > 0
     }
 
     /// Reads one record. For an async caller it gives `None` where it would have to wait for the disk.
@@ -198,6 +211,17 @@ impl Archive {
             )?;
         }
         Ok(())
+    }
+
+    /// The files that wait for their last reader.
+    pub(crate) fn retired(&self) -> Vec<FileNumber> {
+        self.retired.lock().iter().map(|file| file.number).collect()
+    }
+
+    /// Whether the file is still on the disk.
+    pub(crate) fn has(&self, number: FileNumber) -> bool {
+        self.pin(FileSlot::of(number)).is_some_and(|file| file.number == number)
+            || self.retired.lock().iter().any(|file| file.number == number)
     }
 
     pub(crate) fn disk_bytes(&self) -> u64 {

@@ -13,7 +13,7 @@ const WIDTH_MICROS_MIN: u64 = 1 << 20;
 /// always worth that; the others are widened until there are at most this many.
 const SMALL_WINDOWS_MAX: usize = 12;
 
-fn window_end(expires_at: Timestamp, now: Timestamp, widenings: u32) -> Timestamp {
+pub(super) fn window_end(expires_at: Timestamp, now: Timestamp, widenings: u32) -> Timestamp {
     let width = (expires_at.since(now).as_micros() / 6).max(WIDTH_MICROS_MIN);
     let width = 1 << (width.ilog2() + widenings).min(63);
     Timestamp::from_micros(expires_at.as_micros().div_ceil(width).saturating_mul(width))

@@ -51,7 +51,8 @@ pub struct Config {
     pub lock_wait: Duration,
     /// The size of the journal's ring. One write may take half of it. It never shrinks.
     pub journal_bytes: u64,
-    /// Disk space set aside so that admitted claims complete on a full disk.
+    /// Disk space set aside so that admitted claims complete on a full disk. It grows while writes
+    /// need more.
     pub reserve_bytes: u64,
     /// An archive file takes no more records once it has this size. It is 128 MiB at most.
     pub file_bytes_max: u64,
@@ -63,6 +64,8 @@ pub struct Config {
     pub cap: Quota,
     /// Whether expired records are swept without being asked.
     pub background_sweep: bool,
+    /// Whether upkeep rewrites files, to give space back and to erase.
+    pub cleans: bool,
     /// Whether opening takes the expiry off keys in doubt, which earlier formats gave them.
     pub keeps_doubts: bool,
     /// What to do about the mark that makes the store refuse clear text.
@@ -91,6 +94,7 @@ impl Default for Config {
             transaction_bytes_max: 1 << 20,
             cap: Quota::default(),
             background_sweep: true,
+            cleans: true,
             keeps_doubts: false,
             encryption_mark: EncryptionMark::Leave,
             // Enough that one shard's index grows without a pause, few enough to stay in cache.

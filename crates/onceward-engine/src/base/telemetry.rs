@@ -47,6 +47,10 @@ pub(crate) fn swept(records: u64) {
     log!(debug, records, "expired records freed");
 }
 
+pub(crate) fn cleaning_failed(cause: &Error) {
+    log!(error, error = %cause, "a file cannot be rewritten, and keeps its dead and erased bytes");
+}
+
 /// `id` is absent if the record cannot be read.
 pub(crate) fn doubt_expired(id: Option<&RecordId>) {
     log!(error, ?id, "a key expired in doubt: a retry will run its work again");

@@ -5,20 +5,24 @@
 
 mod contained;
 mod page;
+mod rewrite;
 mod row;
 mod snapshot;
 mod storage;
 mod update;
 pub(crate) mod v1;
 
+use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use contained::Contained;
 use onceward_core::callback::panic_message;
-use onceward_core::{Error, Result};
+use onceward_core::{Blob, Error, Result};
+use parking_lot::{Mutex, RwLock};
 use redb::{Database, ReadableDatabase, TableDefinition};
+pub(crate) use rewrite::Rewrite;
 pub(crate) use snapshot::Snapshot;
 pub(crate) use storage::Storage;
 pub(crate) use update::Update;
@@ -27,9 +31,15 @@ use crate::base::config::{Config, Opening};
 use crate::base::fault::{closed, damaged};
 use crate::format::meta::Meta;
 
+pub(crate) const CATALOG: &str = "catalog";
+/// A catalog that a migration, a compaction or a rewrite is writing.
+pub(crate) const NEW_CATALOG: &str = "catalog.new";
+
+pub(crate) const PAGE_BYTES: u64 = 4096;
+
 const META: TableDefinition<u128, &[u8]> = TableDefinition::new("meta");
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Table {
     /// A `FileInfo` for each archive file, by its number.
     Files,
@@ -50,6 +60,14 @@ impl Table {
 
     fn definition(self) -> TableDefinition<'static, &'static [u8], &'static [u8]> {
         TableDefinition::new(self.name())
+    }
+}
+
+/// About what a row takes in a tree whose pages are full. A large row gets pages of its own.
+pub(crate) fn row_bytes(key: &[u8], value: &[u8]) -> u64 {
+    match (key.len() + value.len() + 16) as u64 {
+        small if small <= PAGE_BYTES / 2 => PAGE_BYTES / (PAGE_BYTES / small),
+        large => large.next_power_of_two(),
     }
 }
 
@@ -79,33 +97,19 @@ impl From<Error> for Fault {
 }
 
 pub(crate) struct Catalog {
+    /// A [`Rewrite`] puts another in its place. Snapshots keep theirs.
+    file: RwLock<Arc<CatalogFile>>,
+    /// While a rewrite runs, the rows that commits have changed since its last step.
+    changed: Mutex<Option<BTreeSet<(Table, Blob)>>>,
+}
+
+struct CatalogFile {
     /// `None` only while it is dropped.
     database: Option<Database>,
     storage: Arc<Storage>,
 }
 
-impl Catalog {
-    pub(crate) fn open(storage: Storage, config: &Config) -> Result<Self> {
-        let mut catalog = Self { database: None, storage: Arc::new(storage) };
-        let database = catalog.guard(|| {
-            let mut builder = Database::builder();
-            builder
-                .set_cache_size(config.cache_bytes)
-                .set_check_integrity_on_open(config.opening == Opening::ExistingChecked);
-            Ok(builder.create_with_backend(storage::Backend(catalog.storage.clone()))?)
-        })?;
-        catalog.database = Some(database);
-        Ok(catalog)
-    }
-
-    pub(crate) fn path(&self) -> &Path {
-        self.storage.path()
-    }
-
-    pub(crate) fn storage(&self) -> &Storage {
-        &self.storage
-    }
-
+impl CatalogFile {
     fn database(&self) -> &Database {
         self.database.as_ref().expect("set from open until drop")
     }
@@ -115,19 +119,50 @@ impl Catalog {
         self.storage.check()?;
         let error = match catch_unwind(AssertUnwindSafe(call)) {
             Ok(Ok(value)) => return Ok(value),
-            Ok(Err(Fault::Check(what))) => return Err(damaged(self.path(), what)),
+            Ok(Err(Fault::Check(what))) => return Err(damaged(self.storage.path(), what)),
             Ok(Err(Fault::Other(error))) => return Err(error),
-            Ok(Err(Fault::Redb(error))) => damaged(self.path(), error),
+            Ok(Err(Fault::Redb(error))) => damaged(self.storage.path(), error),
             Err(panic) => {
-                damaged(self.path(), format!("redb panicked: {}", panic_message(&*panic)))
+                damaged(self.storage.path(), format!("redb panicked: {}", panic_message(&*panic)))
             }
         };
         // If the cause was a failed I/O call, the storage has latched it, and returns that.
         Err(self.storage.fail(error))
     }
+}
 
-    pub(crate) fn snapshot(&self) -> Result<Snapshot<'_>> {
-        self.guard(|| Ok(Snapshot::new(self, self.database().begin_read()?)))
+impl Drop for CatalogFile {
+    fn drop(&mut self) {
+        self.storage.fail(closed());
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(self.database.take())));
+    }
+}
+
+impl Catalog {
+    pub(crate) fn open(storage: Storage, config: &Config) -> Result<Self> {
+        let mut file = CatalogFile { database: None, storage: Arc::new(storage) };
+        let database = file.guard(|| {
+            let mut builder = Database::builder();
+            builder
+                .set_cache_size(config.cache_bytes)
+                .set_check_integrity_on_open(config.opening == Opening::ExistingChecked);
+            Ok(builder.create_with_backend(storage::Backend(file.storage.clone()))?)
+        })?;
+        file.database = Some(database);
+        Ok(Self { file: RwLock::new(file.into()), changed: Mutex::default() })
+    }
+
+    pub(crate) fn path(&self) -> PathBuf {
+        self.storage().path().into()
+    }
+
+    pub(crate) fn storage(&self) -> Arc<Storage> {
+        self.file.read().storage.clone()
+    }
+
+    pub(crate) fn snapshot(&self) -> Result<Snapshot> {
+        let file = self.file.read().clone();
+        file.guard(|| Ok(Snapshot::new(file.clone(), file.database().begin_read()?)))
     }
 
     /// The only way to write. `meta` is stored with the changes, as the next commit.
@@ -136,11 +171,12 @@ impl Catalog {
         meta: &mut Meta,
         changes: impl FnOnce(&mut Update<'_>) -> Result<T>,
     ) -> Result<T> {
-        self.guard(|| {
-            let mut transaction = Contained::new(self.database().begin_write()?);
+        let (file, mut changed) = (self.file.read().clone(), self.changed.lock());
+        file.guard(|| {
+            let mut transaction = Contained::new(file.database().begin_write()?);
             // One commit without this would cost a walk of the whole file after a crash.
             transaction.set_quick_repair(true);
-            let mut update = Update::new(self, &transaction, meta)?;
+            let mut update = Update::new(&file, &transaction, meta, changed.as_mut())?;
             let value = page::with_own_rows(|| changes(&mut update))?;
             update.finish()?;
             transaction.into_inner().commit()?;
@@ -151,14 +187,7 @@ impl Catalog {
     /// Lets no more I/O through. Every commit is complete in itself, so redb's own closing, which
     /// would write to a file that may be damaged or full, is not needed.
     pub(crate) fn close(&self) {
-        self.storage.fail(closed());
-    }
-}
-
-impl Drop for Catalog {
-    fn drop(&mut self) {
-        self.close();
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(self.database.take())));
+        self.storage().fail(closed());
     }
 }
 

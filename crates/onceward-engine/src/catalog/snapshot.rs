@@ -1,36 +1,37 @@
 //! Reading the catalog as of one commit.
 
 use std::ops::{Bound, ControlFlow, RangeBounds};
+use std::sync::Arc;
 
 use onceward_core::{Result, codec};
 use redb::{ReadTransaction, ReadableTable};
 use serde::de::DeserializeOwned;
 
 use super::contained::Contained;
-use super::{Catalog, Fault, META, Table, page, row};
+use super::{CatalogFile, Fault, META, Table, page, row};
 use crate::base::fault::damaged;
 use crate::format::directory::DirectoryRow;
 use crate::format::frame::Location;
 
 /// While one lives, redb cannot reuse pages that later commits free.
-pub(crate) struct Snapshot<'a> {
-    catalog: &'a Catalog,
+pub(crate) struct Snapshot {
     pub(super) transaction: Contained<ReadTransaction>,
+    file: Arc<CatalogFile>,
 }
 
-impl<'a> Snapshot<'a> {
-    pub(super) fn new(catalog: &'a Catalog, transaction: ReadTransaction) -> Self {
-        Self { catalog, transaction: Contained::new(transaction) }
+impl Snapshot {
+    pub(super) fn new(file: Arc<CatalogFile>, transaction: ReadTransaction) -> Self {
+        Self { file, transaction: Contained::new(transaction) }
     }
 
     pub(super) fn read<T>(&self, read: impl FnOnce() -> Result<T, Fault>) -> Result<T> {
-        self.catalog.guard(|| page::with_own_rows(read))
+        self.file.guard(|| page::with_own_rows(read))
     }
 
     /// The meta row, of either format.
     pub(crate) fn meta<T: DeserializeOwned>(&self) -> Result<T> {
         // Every page is checked, because this first read brings redb's list of tables into its cache.
-        self.catalog.guard(|| {
+        self.file.guard(|| {
             let table = self.transaction.open_table(META)?;
             let stored =
                 table.get(0)?.ok_or_else(|| Fault::Check("its meta row is missing".into()))?;
@@ -61,7 +62,7 @@ impl<'a> Snapshot<'a> {
     pub(crate) fn directory_row(&self, start: Location) -> Result<DirectoryRow> {
         let value = self.get(Table::Directory, &start.to_key())?;
         let value =
-            value.ok_or_else(|| damaged(self.catalog.path(), "a directory row is missing"))?;
+            value.ok_or_else(|| damaged(self.file.storage.path(), "a directory row is missing"))?;
         DirectoryRow::decode(&start.to_key(), &value)
     }
 
@@ -109,7 +110,7 @@ impl<'a> Snapshot<'a> {
             .range(table, everything, |key, value| visit(key, value).map(ControlFlow::Continue))?;
         if digest != digests[table as usize] {
             return Err(damaged(
-                self.catalog.path(),
+                self.file.storage.path(),
                 format!("its table {:?} is incomplete", table.name()),
             ));
         }

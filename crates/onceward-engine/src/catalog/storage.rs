@@ -14,10 +14,11 @@ use redb::{BackendError, StorageBackend};
 
 use super::page;
 use crate::base::fault::damaged;
+use crate::format::FORMAT_VERSION;
 use crate::format::header::{self, CATALOG_MAGIC, HEADERS_BYTES, Header, Magic, StoreId};
 use crate::fs::{NamedFile, Reserve};
 
-const PAGE_BYTES: usize = 4096;
+const PAGE_BYTES: usize = super::PAGE_BYTES as usize;
 /// redb uses 320 bytes of its first page.
 const KEPT_BYTES: usize = 1024;
 const SHIFT_BYTES: u64 = HEADERS_BYTES - PAGE_BYTES as u64;
@@ -25,7 +26,7 @@ const SHIFT_BYTES: u64 = HEADERS_BYTES - PAGE_BYTES as u64;
 pub(crate) struct Storage {
     file: NamedFile,
     pub(crate) store: StoreId,
-    reserve: Arc<Reserve>,
+    reserve: Mutex<Arc<Reserve>>,
     head: Mutex<Head>,
     failure: OnceLock<Error>,
 }
@@ -33,6 +34,7 @@ pub(crate) struct Storage {
 /// redb's first page.
 struct Head {
     page: Vec<u8>,
+    version: u32,
     sequence: u64,
     changed: bool,
 }
@@ -40,7 +42,9 @@ struct Head {
 impl Storage {
     pub(crate) fn create(file: NamedFile, store: StoreId) -> Result<Self> {
         file.resize(0)?;
-        Ok(Self::new(file, store, 0, &[], Arc::default()))
+        let header =
+            Header { version: FORMAT_VERSION, store, sequence: 0, body: [].as_slice().into() };
+        Ok(Self::new(file, header, Arc::default()))
     }
 
     pub(crate) fn open(file: NamedFile, magic: Magic, reserve: Arc<Reserve>) -> Result<Self> {
@@ -52,20 +56,28 @@ impl Storage {
         if header.body.is_empty() {
             return Err(damaged(file.path(), "it is of a newer format than the journal"));
         }
-        Ok(Self::new(file, header.store, header.sequence, &header.body, reserve))
+        Ok(Self::new(file, header, reserve))
     }
 
-    fn new(
-        file: NamedFile,
-        store: StoreId,
-        sequence: u64,
-        kept: &[u8],
-        reserve: Arc<Reserve>,
-    ) -> Self {
-        let mut page = kept.to_vec();
+    fn new(file: NamedFile, header: Header<Blob>, reserve: Arc<Reserve>) -> Self {
+        let Header { version, store, sequence, body } = header;
+        let mut page = body.to_vec();
         page.resize(PAGE_BYTES, 0);
-        let head = Mutex::new(Head { page, sequence, changed: false });
-        Self { file, store, reserve, head, failure: OnceLock::new() }
+        let head = Mutex::new(Head { page, version, sequence, changed: false });
+        Self { file, store, reserve: reserve.into(), head, failure: OnceLock::new() }
+    }
+
+    /// Has later headers name this release's format. Until then they name the one that was found.
+    pub(crate) fn upgrade(&self) {
+        self.head.lock().version = FORMAT_VERSION;
+    }
+
+    fn reserve(&self) -> Arc<Reserve> {
+        self.reserve.lock().clone()
+    }
+
+    pub(crate) fn set_reserve(&self, reserve: Arc<Reserve>) {
+        *self.reserve.lock() = reserve;
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -98,9 +110,13 @@ impl Storage {
             if rest.iter().any(|&byte| byte != 0) {
                 return Err(damaged(self.path(), "redb wrote into its own header page"));
             }
-            let (sector, offset) =
-                header::encode(CATALOG_MAGIC, self.store, head.sequence + 1, &Blob::from(kept));
-            self.reserve.cover(|| self.file.write_at(&sector, offset))?;
+            let (sector, offset) = header::encode(
+                (CATALOG_MAGIC, head.version),
+                self.store,
+                head.sequence + 1,
+                &Blob::from(kept),
+            );
+            self.reserve().cover(|| self.file.write_at(&sector, offset))?;
             (head.sequence, head.changed) = (head.sequence + 1, false);
         }
         self.file.sync()
@@ -133,7 +149,7 @@ impl StorageBackend for Backend {
     }
 
     fn set_len(&self, len: u64) -> Result<(), BackendError> {
-        self.0.latched(|| self.0.reserve.cover(|| self.0.file.resize(len + SHIFT_BYTES)))
+        self.0.latched(|| self.0.reserve().cover(|| self.0.file.resize(len + SHIFT_BYTES)))
     }
 
     fn sync_data(&self) -> Result<(), BackendError> {
@@ -151,7 +167,7 @@ impl StorageBackend for Backend {
             let sealed = page::seal(offset, data).filter(|_| offset >= PAGE_BYTES as u64);
             let sealed = sealed
                 .ok_or_else(|| damaged(self.0.path(), "redb wrote an unknown kind of page"))?;
-            self.0.reserve.cover(|| self.0.file.write_at(&sealed, offset + SHIFT_BYTES))
+            self.0.reserve().cover(|| self.0.file.write_at(&sealed, offset + SHIFT_BYTES))
         })
     }
 }

@@ -1,17 +1,20 @@
 //! The changes of one commit, with the meta row's totals kept in step.
 
-use onceward_core::{Result, codec};
+use std::collections::BTreeSet;
+
+use onceward_core::{Blob, Result, codec};
 use redb::WriteTransaction;
 
 use super::contained::Contained;
-use super::{Catalog, Fault, META, Table, row};
-use crate::archive::Appended;
+use super::{CatalogFile, Fault, META, Table, row, row_bytes};
 use crate::format::directory::DirectoryRow;
-use crate::format::meta::Meta;
+use crate::format::frame::FileNumber;
+use crate::format::meta::{FileInfo, Meta};
 
 pub(crate) struct Update<'a> {
-    catalog: &'a Catalog,
+    file: &'a CatalogFile,
     meta: &'a mut Meta,
+    changed: Option<&'a mut BTreeSet<(Table, Blob)>>,
     meta_table: Contained<redb::Table<'a, u128, &'static [u8]>>,
     /// In the order of [`Table::ALL`].
     tables: Vec<Contained<redb::Table<'a, &'static [u8], &'static [u8]>>>,
@@ -20,15 +23,17 @@ pub(crate) struct Update<'a> {
 
 impl<'a> Update<'a> {
     pub(super) fn new(
-        catalog: &'a Catalog,
+        file: &'a CatalogFile,
         transaction: &'a WriteTransaction,
         meta: &'a mut Meta,
+        changed: Option<&'a mut BTreeSet<(Table, Blob)>>,
     ) -> Result<Self, Fault> {
         let open = |table: &Table| Ok(Contained::new(transaction.open_table(table.definition())?));
         let tables = Table::ALL.iter().map(open).collect::<Result<_, Fault>>()?;
         Ok(Self {
-            catalog,
+            file,
             meta,
+            changed,
             meta_table: Contained::new(transaction.open_table(META)?),
             tables,
             sealed: Vec::new(),
@@ -37,7 +42,8 @@ impl<'a> Update<'a> {
 
     /// Sets or removes a row.
     pub(crate) fn set(&mut self, table: Table, key: &[u8], value: Option<&[u8]>) -> Result<()> {
-        self.catalog.guard(|| self.set_unguarded(table, key, value))
+        self.changed.iter_mut().for_each(|changed| _ = changed.insert((table, key.into())));
+        self.file.guard(|| self.set_unguarded(table, key, value))
     }
 
     fn set_unguarded(
@@ -52,9 +58,11 @@ impl<'a> Update<'a> {
         };
         let (rows, digest) =
             (&mut self.tables[table as usize], &mut self.meta.digests[table as usize]);
+        let bytes = &mut self.meta.table_bytes[table as usize];
         let old = match value {
             Some(value) => {
                 *digest = digest.wrapping_add(row::seal(key, value, &mut self.sealed));
+                *bytes += row_bytes(key, value);
                 self.meta.records += records_in(value)?;
                 rows.insert(key, self.sealed.as_slice())?
             }
@@ -63,6 +71,7 @@ impl<'a> Update<'a> {
         if let Some(old) = &old {
             let (value, checksum) = row::unseal(key, old.value())?;
             *digest = digest.wrapping_sub(checksum);
+            *bytes = bytes.saturating_sub(row_bytes(key, value));
             self.meta.records = self.meta.records.saturating_sub(records_in(value)?);
         }
         Ok(())
@@ -74,11 +83,9 @@ impl<'a> Update<'a> {
         self.set(Table::Directory, &row.start.to_key(), value.as_deref())
     }
 
-    pub(crate) fn add_appended(&mut self, appended: &Appended) -> Result<()> {
-        for (number, info) in &appended.files {
-            self.set(Table::Files, &number.to_key(), Some(&codec::encode(info)))?;
-        }
-        appended.rows.iter().try_for_each(|row| self.set_directory_row(row))
+    /// Lists an archive file, or takes it off the list.
+    pub(crate) fn set_file(&mut self, number: FileNumber, info: Option<&FileInfo>) -> Result<()> {
+        self.set(Table::Files, &number.to_key(), info.map(codec::encode).as_deref())
     }
 
     pub(super) fn finish(mut self) -> Result<(), Fault> {

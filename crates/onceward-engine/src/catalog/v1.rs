@@ -47,6 +47,7 @@ impl Meta {
             records,
             digests,
             flags: Default::default(),
+            table_bytes: [0; 4],
         }
     }
 }
@@ -64,7 +65,7 @@ impl BlockKey {
 /// Reports each block that an intact directory row lists, from one end until redb fails. Returns
 /// the digest of those rows.
 pub(crate) fn list_blocks(
-    snapshot: &Snapshot<'_>,
+    snapshot: &Snapshot,
     backward: bool,
     mut found: impl FnMut(BlockKey),
 ) -> Result<u64> {
@@ -84,7 +85,7 @@ pub(crate) fn list_blocks(
 }
 
 /// A block is its own length, then each record behind its length, cut into chunks.
-pub(crate) fn read_block(snapshot: &Snapshot<'_>, key: BlockKey) -> Result<Vec<Record>> {
+pub(crate) fn read_block(snapshot: &Snapshot, key: BlockKey) -> Result<Vec<Record>> {
     let length =
         |bytes: &[u8]| bytes.first_chunk().map(|length| u32::from_le_bytes(*length) as usize);
     let incomplete = || Fault::Check("part of a block is missing".into());

@@ -2,7 +2,6 @@
 
 #[cfg(test)]
 mod interleavings;
-mod presence;
 mod threads;
 mod transact;
 mod write;
@@ -20,32 +19,26 @@ use onceward_core::{
     Reply, Result, Scan, Seen, Span, Submitted, Swap, TableBackend, TenantName, Timestamp,
     Uncertain, Usage, Wait, ready,
 };
-use presence::Presence;
 
 use crate::base::config::{Config, Durability, Threads};
 use crate::base::fault::{broken, catch_panic, closed};
-use crate::base::workers::{self, Worker, Workers};
-use crate::format::hash::KeyHash;
+use crate::base::pool::spawn;
+use crate::base::workers::{Worker, Workers};
 use crate::fs::{Directory, FileSystem, Lock};
-use crate::keyspace::{Blocked, CLOCK_ROW, Pending, Thread};
+use crate::keyspace::{Blocked, CLOCK_ROW, CallKind, Pending, QueuedCall, Thread};
 use crate::open::{self, OpenStore};
 use crate::operator::{self, Progress, Verified};
 use crate::tables::TableRow;
 
-/// About what a queued call takes in memory, beyond its result.
-const QUEUED_CALL_BYTES: u64 = 512;
-
 /// An open store. Dropping it closes it.
 pub struct Engine {
     state: Arc<EngineState>,
-    transactions: transact::Turns,
 }
 
 /// What the handle and the threads share.
 struct EngineState {
     store: OpenStore,
     workers: Workers,
-    presence: Presence,
     file_system: FileSystem,
     /// Last, so that it is dropped last. `None` once the store is closed.
     directory_lock: parking_lot::Mutex<Option<Lock>>,
@@ -60,8 +53,10 @@ pub enum Task {
     Seal,
     /// Checkpoint the written groups.
     Checkpoint,
-    /// Look at the files and the wall clock, end lapsed claims, checkpoint, and free what has expired.
+    /// Look at the files and the wall clock, end lapsed claims, free what has expired, and clean.
     Sweep,
+    /// Do one step of the cleaning that is due.
+    Clean,
     /// Run the calls that wait for a worker.
     Deferred,
 }
@@ -77,11 +72,10 @@ impl Engine {
         let state = EngineState {
             workers: Workers::new(store.config.threads),
             store,
-            presence: Presence::of(directory),
             file_system: directory.file_system(),
             directory_lock: Some(lock).into(),
         };
-        let engine = Self { state: state.into(), transactions: Default::default() };
+        let engine = Self { state: state.into() };
         if engine.state.store.config.threads != Threads::Manual {
             threads::start(&engine.state, upkeep_woken)?;
         }
@@ -96,6 +90,7 @@ impl Engine {
             Task::Seal => keyspace.journal.sync().map(|()| keyspace.journal.seal())?,
             Task::Checkpoint => _ = upkeep.checkpoint()?,
             Task::Sweep => _ = self.state.watch_machine().and_then(|()| upkeep.sweep_all())?,
+            Task::Clean => _ = upkeep.clean_step()?,
             Task::Deferred => self.state.workers.run_queued(),
         }
         Ok(())
@@ -156,17 +151,15 @@ impl Engine {
     /// Runs a call on a key on that key's worker. The key's later calls queue behind it.
     fn queue_call<T: Send + 'static>(
         &self,
-        (hash, bytes, is_owners): (KeyHash, u64, bool),
+        mut queued: QueuedCall,
         call: impl FnOnce(&OpenStore) -> Result<Pending<T>> + Send + 'static,
     ) -> Reply<T> {
-        if let Err(error) =
-            self.state.store.keyspace.enqueue(hash, QUEUED_CALL_BYTES + bytes, is_owners)
-        {
+        if let Err(error) = self.state.store.keyspace.enqueue(&mut queued) {
             return ready(Err(error));
         }
-        let answered = self.on_worker(Worker::Keys(hash.bucket()), move |state| {
+        let answered = self.on_worker(queued.worker, move |state| {
             let pending = call(&state.store);
-            state.store.keyspace.dequeue(hash, QUEUED_CALL_BYTES + bytes);
+            state.store.keyspace.dequeue(&queued);
             Ok(state.answer(pending?, Caller::Async))
         });
         Box::pin(async { answered.await?.await })
@@ -218,7 +211,8 @@ impl EngineState {
     /// Stops the store if its files were removed.
     fn check_presence(&self) -> Result<()> {
         let journal = &self.store.keyspace.journal;
-        journal.check().and_then(|()| self.presence.check().map_err(|error| journal.stop(error)))
+        journal.check()?;
+        self.store.upkeep.presence.check().map_err(|error| journal.stop(error))
     }
 
     /// The same, and saves a step of the wall clock that no write has come upon.
@@ -259,7 +253,7 @@ impl Drop for Engine {
         let state = self.state.clone();
         let close = move || drop(catch_panic(|| state.close()));
         // A waker may drop the last handle, and closing would then wait for its own thread.
-        if callback::is_running() { drop(workers::spawn("onceward-close", close)) } else { close() }
+        if callback::is_running() { drop(spawn("onceward-close", close)) } else { close() }
     }
 }
 
@@ -276,13 +270,19 @@ impl Backend for Engine {
         self.state.store.keyspace.journal.poll_durable(wait, context)
     }
 
+    fn room_for_batch(&self) -> Option<BoxFuture<()>> {
+        Some(Box::pin(self.state.store.keyspace.queued_bytes.wait_of_batches()?))
+    }
+
     fn load(&self, id: &RecordId, caller: Caller) -> Reply<Seen> {
         let (keyspace, caller) = (&self.state.store.keyspace, self.state.as_caller(caller));
         match keyspace.read(id, Thread::Callers(caller)) {
             Ok(pending) => self.state.answer(pending, caller),
             Err(Blocked::Failed(error)) => ready(Err(error)),
             Err(Blocked::NeedsWorker | Blocked::NeedsRoom(_)) => {
-                let (call, id) = ((keyspace.hash(id), 0, false), id.clone());
+                let (hash, id) = (keyspace.hash(id), id.clone());
+                let call =
+                    QueuedCall::new(hash, Worker::for_lookups(hash.bucket()), CallKind::Single, 0);
                 self.queue_call(call, move |store| {
                     store.keyspace.read(&id, Thread::Workers).map_err(Blocked::into_error)
                 })
@@ -348,6 +348,7 @@ impl Backend for Engine {
             engine: Some(EngineStats {
                 disk_bytes,
                 sweep_lag: now.since(store.upkeep.first_expiry()).into(),
+                pending_erasures: store.upkeep.pending_erasures(),
                 clock_lag: keyspace.clock.lag().into(),
                 ..keyspace.journal.stats()
             }),
@@ -356,7 +357,10 @@ impl Backend for Engine {
 
     fn health(&self) -> Reply<()> {
         let keyspace = &self.state.store.keyspace;
-        let has_room = self.state.check_presence().and_then(|()| keyspace.check_room());
+        let has_room = (self.state.check_presence())
+            .and_then(|()| keyspace.reserve.admit())
+            .and_then(|()| keyspace.queued_bytes.admit_new_key())
+            .and_then(|()| keyspace.journal.check_stall());
         let usage = Usage { open_claims: 0, ..keyspace.journal.lock().usage().total };
         ready(has_room.and_then(|()| keyspace.cap.admit(usage, || "the store".into())))
     }

@@ -6,14 +6,9 @@ use onceward_core::{
 };
 
 use super::Engine;
-use crate::base::sync::Mutex;
-use crate::base::workers::Worker;
 use crate::keyspace::{Blocked, Pending, Thread};
 use crate::open::OpenStore;
 use crate::tables::OpenTransaction;
-
-/// A tenant's writing transactions run one at a time, under the lock that its hash picks.
-pub(super) type Turns = [Mutex<()>; 32];
 
 impl TableBackend for Engine {
     fn transact(
@@ -24,12 +19,7 @@ impl TableBackend for Engine {
         body: &mut dyn FnMut(&mut dyn Transaction) -> Ending,
     ) -> Reply<Option<Swapped>> {
         let OpenStore { keyspace, upkeep, .. } = &self.state.store;
-        let turn = &self.transactions
-            [keyspace.hasher.hash(tenant.prefix()).bucket() % self.transactions.len()];
-        let pending = self.state.stop_on_fault(|| {
-            keyspace.journal.check()?;
-            // It is held until readers can see the writes, but not for the sync: transactions share that.
-            let _turn = (access == Access::Write).then(|| turn.lock());
+        let mut run = || {
             let mut transaction = OpenTransaction::new(&keyspace.tables, tenant);
             let ending = body(&mut transaction);
             let (rows, read_ticket) = transaction.finish()?;
@@ -50,6 +40,14 @@ impl TableBackend for Engine {
                     Pending { answer: Some(answer), ticket, appended }
                 }
             })
+        };
+        let pending = self.state.stop_on_fault(|| {
+            keyspace.journal.check()?;
+            if keyspace.tables.needs_checkpoint() {
+                upkeep.checkpoint_all()?;
+            }
+            // The turn lasts until readers can see the writes, but not for the sync: transactions share that.
+            if access == Access::Write { keyspace.tables.turns.take(tenant, run) } else { run() }
         });
         pending.map_or_else(|error| ready(Err(error)), |pending| self.state.answer(pending, caller))
     }
@@ -59,14 +57,7 @@ impl TableBackend for Engine {
         read.map(|pending| pending.answer).map_err(Blocked::into_error)
     }
 
-    fn offload(&self, tenant: &TenantName, access: Access, job: Job) {
-        let hash = self.state.store.keyspace.hasher.hash(tenant.prefix()).bucket();
-        let worker = if access == Access::Write {
-            Worker::TableWrites(hash)
-        } else {
-            Worker::TableReads(hash)
-        };
-        // A job that cannot start is dropped, which its caller sees as an error.
-        let _ = self.state.workers.send(worker, job);
+    fn offload(&self, tenant: &TenantName, access: Access, job: Job) -> Option<Job> {
+        self.state.workers.send_to_tables(tenant, access, job)
     }
 }

@@ -1,9 +1,10 @@
 //! The backend's one write call: which swaps go together, and which wait for a worker.
 
-use onceward_core::{Caller, Expect, Result, Submitted, Swap, Swapped, ready};
+use onceward_core::{Caller, ErrorKind, Expect, Record, Result, Submitted, Swap, Swapped, ready};
 
 use super::Engine;
-use crate::keyspace::{Blocked, Pending, Thread};
+use crate::base::workers::Worker;
+use crate::keyspace::{Blocked, CallKind, Pending, QueuedCall, Thread};
 use crate::open::OpenStore;
 
 impl Engine {
@@ -47,17 +48,23 @@ impl Engine {
             Err(Blocked::NeedsRoom(_)) if caller == Caller::Blocking => {
                 self.state.stop_on_fault(|| swap_waiting(store, swap))
             }
-            Err(Blocked::NeedsRoom(_) | Blocked::NeedsWorker) => {
-                return self.write_on_worker(swap.clone());
-            }
+            Err(Blocked::NeedsRoom(_)) => return self.write_on_worker(swap, Worker::for_writes),
+            Err(Blocked::NeedsWorker) => return self.write_on_worker(swap, Worker::for_lookups),
         };
         pending.map_or_else(|error| ready(Err(error)).into(), |it| decided(it, needs_submit))
     }
 
-    fn write_on_worker(&self, mut swap: Swap) -> Submitted {
-        let bytes = swap.write.record().map_or(0, |record| record.usage().bytes);
-        let is_owners = matches!(swap.expect, Expect::Held(_));
-        let call = (self.state.store.keyspace.hash(swap.write.id()), bytes, is_owners);
+    fn write_on_worker(&self, swap: &Swap, worker: fn(usize) -> Worker) -> Submitted {
+        let (record, hash) = (swap.write.record(), self.state.store.keyspace.hash(swap.write.id()));
+        let kind = match swap.expect {
+            _ if swap.has_waited_for_room => CallKind::Batch,
+            Expect::Held(_) if !record.is_some_and(Record::is_open) => CallKind::Ending,
+            _ => CallKind::Single,
+        };
+        let bytes = record.map_or(0, |record| record.usage().bytes);
+        let call = QueuedCall::new(hash, worker(hash.bucket()), kind, bytes);
+        // A call that the queue has taken is not refused for the queue's length.
+        let mut swap = Swap { has_waited_for_room: true, ..swap.clone() };
         self.queue_call(call, move |store| swap_waiting(store, &mut swap)).into()
     }
 }
@@ -70,5 +77,14 @@ fn decided(pending: Pending<Swapped>, needs_submit: &mut bool) -> Submitted {
 
 /// It may read the archive, and wait for a checkpoint to make room in the ring.
 fn swap_waiting(store: &OpenStore, swap: &mut Swap) -> Result<Pending<Swapped>> {
-    store.upkeep.with_room(|| store.keyspace.swap(swap, None, Thread::Workers))
+    let swapped = store.upkeep.with_room(|| store.keyspace.swap(swap, None, Thread::Workers));
+    // An owner that leaves does not try again, so its key must not stay in progress.
+    let leaves = swap.write.record().is_none_or(|it| !it.is_open() && it.result().is_none());
+    if let (Err(error), Expect::Held(owner)) = (&swapped, swap.expect)
+        && error.kind() == ErrorKind::StorageFull
+        && leaves
+    {
+        store.keyspace.end_lease(swap.write.id(), owner.token);
+    }
+    swapped
 }

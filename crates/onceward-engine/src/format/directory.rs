@@ -13,7 +13,7 @@ const FIELD_BITS: [u32; 5] = [KeyHash::BITS, 28, 14, 12, 2];
 /// What a write left for its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// A record that nobody has to settle: a result, or a key that was turned away or forgotten.
+    /// A record that nobody has to settle: a result, or a key that was turned away, forgotten or erased.
     Finished,
     Abandoned,
     /// Nothing. In the directory, it marks a record that a later write has replaced.
@@ -79,6 +79,10 @@ impl DirectoryRow {
 
     pub(crate) fn live(&self) -> impl Iterator<Item = &DirectoryEntry> {
         self.entries.iter().filter(|entry| entry.kind != Kind::Removed)
+    }
+
+    pub(crate) fn live_bytes(&self) -> u64 {
+        self.live().map(|entry| u64::from(entry.frame_bytes)).sum()
     }
 
     pub(crate) fn tenant(&self, entry: &DirectoryEntry) -> &[u8] {

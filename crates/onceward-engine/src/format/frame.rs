@@ -11,7 +11,9 @@ pub(crate) const FRAME_HEAD_BYTES: usize = 4 + 2 + 8;
 pub(crate) const FILE_BYTES_MAX: u64 = 128 << 20;
 
 /// Names an archive file. A store counts up from a random number, so no two files share one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub(crate) struct FileNumber(pub(crate) u64);
 
 impl FileNumber {
@@ -36,7 +38,7 @@ impl FileNumber {
 }
 
 /// Where a frame starts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Location {
     pub(crate) file: FileNumber,
     pub(crate) offset: u32,

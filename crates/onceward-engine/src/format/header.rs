@@ -35,12 +35,12 @@ pub(crate) struct Header<T> {
 
 /// One copy of a header, and its offset in the file.
 pub(crate) fn encode(
-    magic: Magic,
+    (magic, version): (Magic, u32),
     store: StoreId,
     sequence: u64,
     body: &impl Serialize,
 ) -> (Vec<u8>, u64) {
-    let mut sector = [magic.as_slice(), &FORMAT_VERSION.to_le_bytes()].concat();
+    let mut sector = [magic.as_slice(), &version.to_le_bytes()].concat();
     codec::encode_into(&(store, sequence, body), &mut sector);
     sector.resize(CHECKED_BYTES, 0);
     sector.extend(XxHash3_64::oneshot(&sector).to_le_bytes());

@@ -18,6 +18,7 @@ pub fn decode_untrusted(bytes: &[u8]) -> Result<()> {
     let start = frame::Location::default();
     let _ =
         (entry::decode_all(bytes), codec::decode::<meta::Meta>(bytes), frame::decode(start, bytes));
+    let _ = meta::FileInfo::decode(bytes);
     if let Ok(row) = directory::DirectoryRow::decode(&start.to_key(), bytes) {
         row.live().for_each(|entry| _ = (row.tenant(entry), entry.usage()));
         assert_eq!(directory::DirectoryRow::decode(&start.to_key(), &row.encode())?, row);

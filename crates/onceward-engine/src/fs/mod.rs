@@ -4,6 +4,7 @@ mod file_system;
 mod memory;
 #[cfg_attr(windows, path = "windows.rs")]
 mod os;
+mod presence;
 mod reserve;
 
 use std::io;
@@ -14,7 +15,8 @@ pub use file_system::FileSystem;
 pub use memory::MemoryDirectory;
 use onceward_core::Result;
 pub use os::OsDirectory;
-pub(crate) use os::lacks_descriptors;
+pub(crate) use os::{descriptors_max, lacks_descriptors};
+pub(crate) use presence::Presence;
 pub(crate) use reserve::Reserve;
 
 use crate::base::fault::{damaged, io_error};
@@ -136,6 +138,11 @@ impl NamedFile {
             }
             Err(error) => Err(io_error("open", &path, error)),
         }
+    }
+
+    /// For a file that will be renamed.
+    pub(crate) fn shown_as(self, path: PathBuf) -> Self {
+        Self { path, ..self }
     }
 
     fn named<T>(&self, action: &str, result: io::Result<T>) -> Result<T> {

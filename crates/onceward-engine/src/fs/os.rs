@@ -67,6 +67,11 @@ pub(crate) fn lacks_descriptors(error: &dyn std::error::Error) -> bool {
     matches!(cause, Some(Errno::MFILE | Errno::NFILE))
 }
 
+/// How many files the process may have open.
+pub(crate) fn descriptors_max() -> Option<u64> {
+    rustix::process::getrlimit(rustix::process::Resource::Nofile).current
+}
+
 struct Flock(fs::File);
 
 impl Drop for Flock {
@@ -167,7 +172,8 @@ impl Directory for OsDirectory {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        fs::rename(self.path.join(from), self.path.join(to))
+        let ((directory, from), (_, to)) = (self.locate(from), self.locate(to));
+        Ok(rustix::fs::renameat(directory, from, directory, to)?)
     }
 
     fn sync(&self) -> io::Result<()> {

@@ -1,9 +1,13 @@
-//! A file with no data, whose blocks are given up when the disk is full. Admitted claims can then
-//! still be stored, and expiry can still commit.
+//! A file with no data, whose blocks are given up when the disk is full.
+//!
+//! The journal takes a write only if the reserve could pay for its checkpoint. So the reserve grows
+//! beyond its usual size while large writes need that.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use onceward_core::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
 use super::NamedFile;
 use crate::base::telemetry;
@@ -15,13 +19,30 @@ const STEP_BYTES: u64 = 256 << 10;
 #[derive(Default)]
 pub(crate) struct Reserve {
     file: Option<NamedFile>,
-    target_bytes: u64,
-    is_short: AtomicBool,
+    usual_bytes: u64,
+    /// The file's length.
+    bytes: AtomicU64,
+    resizing: Mutex<()>,
 }
 
 impl Reserve {
-    pub(crate) fn new(file: NamedFile, target_bytes: u64) -> Self {
-        Self { file: Some(file), target_bytes, is_short: false.into() }
+    pub(crate) fn new(file: NamedFile, usual_bytes: u64) -> Result<Self> {
+        // Where space is taken by writing zeros, a power cut can leave the length without the blocks.
+        if file.allocated()? < file.size()? {
+            file.resize(0)?;
+        }
+        let bytes = file.size()?.into();
+        Ok(Self { file: Some(file), usual_bytes, bytes, resizing: Mutex::default() })
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes.load(SeqCst)
+    }
+
+    #[inline]
+    pub(crate) fn usual_bytes(&self) -> u64 {
+        self.usual_bytes
     }
 
     /// Repeats a write that found the disk full, for as long as the reserve can make room.
@@ -35,44 +56,81 @@ impl Reserve {
     }
 
     fn give_up_step(&self) -> Result<bool> {
-        let Some(file) = &self.file else { return Ok(false) };
-        self.set_short(true);
-        let size = file.size()?;
-        file.resize(size.saturating_sub(STEP_BYTES))?;
-        Ok(size > 0)
+        let (Some(file), _turn) = (&self.file, self.resizing.lock()) else { return Ok(false) };
+        let (before, after) = (self.bytes(), self.bytes().saturating_sub(STEP_BYTES));
+        self.bytes.store(after, SeqCst);
+        file.resize(after)?;
+        if (after + 1..=before).contains(&self.usual_bytes) {
+            telemetry::disk_full();
+        }
+        Ok(before > 0)
     }
 
-    /// Takes back as much as the disk has free.
+    /// Takes back as much of its usual size as the disk has free.
     pub(crate) fn refill(&self) -> Result<()> {
-        let Some(file) = &self.file else { return Ok(()) };
-        let mut size = file.size()?;
-        while size < self.target_bytes {
-            let step = STEP_BYTES.min(self.target_bytes - size);
-            match file.allocate(size, step) {
-                Ok(()) => size += step,
-                Err(error) if error.kind() == ErrorKind::StorageFull => break,
+        let _turn = self.resizing.lock();
+        self.extend(self.usual_bytes).map(|reached| self.bytes.store(reached, SeqCst))
+    }
+
+    /// Has at least this many bytes afterwards, or says that the disk lacks them and takes none.
+    pub(crate) fn grow_to(&self, wanted_bytes: u64) -> Result<bool> {
+        let (Some(file), _turn) = (&self.file, self.resizing.lock()) else { return Ok(true) };
+        if self.bytes() >= wanted_bytes {
+            return Ok(true);
+        }
+        // A quarter more, so that a backlog which keeps growing needs few of these calls.
+        let reached = self.extend(wanted_bytes + wanted_bytes / 4)?;
+        if reached < wanted_bytes {
+            return file.resize(self.bytes()).and(Ok(false));
+        }
+        self.bytes.store(reached, SeqCst);
+        Ok(true)
+    }
+
+    /// Returns the length that the file has reached.
+    fn extend(&self, wanted_bytes: u64) -> Result<u64> {
+        let mut bytes = self.bytes();
+        while let Some(file) = self.file.as_ref().filter(|_| bytes < wanted_bytes) {
+            let step = STEP_BYTES.min(wanted_bytes - bytes);
+            match file.allocate(bytes, step) {
+                Ok(()) => bytes += step,
+                Err(error) if error.kind() == ErrorKind::StorageFull => {
+                    // The failed call may have taken some blocks, which count.
+                    return file.size();
+                }
                 Err(error) => return Err(error),
             }
         }
-        self.set_short(size < self.target_bytes);
-        Ok(())
+        Ok(bytes)
     }
 
-    fn set_short(&self, is_short: bool) {
-        if !self.is_short.swap(is_short, Relaxed) && is_short {
-            telemetry::disk_full();
-        }
-    }
-
-    /// Refuses a new claim unless the reserve is whole.
-    pub(crate) fn admit(&self) -> Result<()> {
-        let Some(file) = self.file.as_ref().filter(|_| self.is_short.load(Relaxed)) else {
+    /// Gives back what it has beyond its usual size and `needed_bytes`.
+    pub(crate) fn trim(&self, needed_bytes: impl FnOnce() -> u64) -> Result<()> {
+        let (Some(file), _turn) = (&self.file, self.resizing.lock()) else { return Ok(()) };
+        let before = self.bytes();
+        if before <= self.usual_bytes {
             return Ok(());
-        };
-        let directory = file.path().parent().unwrap_or(file.path());
+        }
+        // The count falls first, so a write that is admitted after the question needs no more.
+        self.bytes.store(self.usual_bytes, SeqCst);
+        let after = needed_bytes().clamp(self.usual_bytes, before);
+        self.bytes.store(after, SeqCst);
+        if after < before { file.resize(after) } else { Ok(()) }
+    }
+
+    /// Refuses new work unless the reserve is whole.
+    #[inline]
+    pub(crate) fn admit(&self) -> Result<()> {
+        if self.bytes() >= self.usual_bytes { Ok(()) } else { Err(self.refusal()) }
+    }
+
+    #[cold]
+    pub(crate) fn refusal(&self) -> Error {
+        let directory = self.file.as_ref().and_then(|file| file.path().parent());
+        let directory = directory.unwrap_or(Path::new(""));
         let message =
             format!("the disk of {directory:?} is full: free some space, or let records expire");
-        Err(Error::new(ErrorKind::StorageFull, message))
+        Error::new(ErrorKind::StorageFull, message)
     }
 
     pub(crate) fn allocated(&self) -> Result<u64> {

@@ -49,6 +49,10 @@ pub(crate) fn lacks_descriptors(_: &dyn std::error::Error) -> bool {
     false
 }
 
+pub(crate) fn descriptors_max() -> Option<u64> {
+    None
+}
+
 impl Directory for OsDirectory {
     fn path(&self) -> &Path {
         &self.path

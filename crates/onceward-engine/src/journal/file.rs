@@ -2,6 +2,7 @@
 
 use onceward_core::Result;
 
+use crate::format::FORMAT_VERSION;
 use crate::format::group::{Position, Ring};
 use crate::format::header::{self, HEADERS_BYTES, Header, JOURNAL_MAGIC, StoreId};
 use crate::fs::NamedFile;
@@ -23,19 +24,24 @@ impl JournalFile {
 
     /// It leaves the sync to the caller.
     pub(crate) fn write_header(&self, commit: u64, ring: Ring) -> Result<()> {
-        let (sector, offset) = header::encode(JOURNAL_MAGIC, self.store, commit, &ring);
+        let (sector, offset) =
+            header::encode((JOURNAL_MAGIC, FORMAT_VERSION), self.store, commit, &ring);
         self.file.write_at(&sector, offset)
     }
 
     /// Writes zeros over part of the ring, and syncs. Later syncs of that part then touch no
     /// metadata and need no space.
     pub(crate) fn zero(&self, part: std::ops::Range<u64>) -> Result<()> {
+        self.write_zeros(part).and_then(|()| self.file.sync())
+    }
+
+    pub(super) fn write_zeros(&self, part: std::ops::Range<u64>) -> Result<()> {
         let zeros = [0; ZERO_STEP_BYTES as usize];
         for offset in part.clone().step_by(zeros.len()) {
             let length = (part.end - offset).min(ZERO_STEP_BYTES) as usize;
             self.file.write_at(&zeros[..length], HEADERS_BYTES + offset)?;
         }
-        self.file.sync()
+        Ok(())
     }
 
     pub(super) fn write_group(&self, ring: Ring, position: Position, bytes: &[u8]) -> Result<()> {

@@ -24,6 +24,9 @@ const DELAY_MAX: Duration = Duration::from_millis(1);
 /// than to give back.
 const KEPT_WAKERS: RangeInclusive<usize> = 64..=16 << 10;
 
+/// A caller that gives up leaves its waker behind, so a disk that has stalled takes only so many.
+const STALLED_WAITERS_MAX: usize = 16 << 10;
+
 type Locked<'a> = MutexGuard<'a, Queue>;
 
 /// Whose thread flushes.
@@ -106,7 +109,7 @@ impl Journal {
     }
 
     /// Unlocks, leaves any work to a writer thread, and wakes the callers who have their answer.
-    fn hand_over(&self, queue: Locked<'_>, mut answered: Vec<Waker>) {
+    pub(super) fn hand_over(&self, queue: Locked<'_>, mut answered: Vec<Waker>) {
         if queue.has_work() && queue.writer != Writer::Active {
             self.wake_writer(queue);
         } else {
@@ -145,9 +148,10 @@ impl Journal {
             "a group overwrites only checkpointed ones",
         )?;
         header.write(self.ring.salt, bytes);
-        // Whole sectors, so that the kernel need not read the old ones first. Relaxed groups are
-        // small and many, and share their sectors.
-        if !matches!(self.durability, Durability::Relaxed(_)) {
+        // Whole sectors, so that the kernel need not read the old ones first, and nothing of the
+        // last lap stays in them. Relaxed groups are small and many, so only a sector's first is padded.
+        let enters_sector = padded_end > header.follows.next_sector();
+        if enters_sector || !matches!(self.durability, Durability::Relaxed(_)) {
             bytes.resize((padded_end.0 - header.start.0) as usize, 0);
         }
         self.file.write_group(self.ring, header.start, bytes)
@@ -161,6 +165,7 @@ impl Journal {
         answered: Vec<Waker>,
     ) -> Option<Locked<'a>> {
         (queue.sync_began, queue.is_syncing) = (queue.written, true);
+        queue.sync_began_at = Some(Instant::now());
         // Until the sync is over, the other writer thread must be woken for what can be written.
         queue.writer = Writer::Idle;
         self.hand_over(queue, answered);
@@ -275,6 +280,11 @@ impl Journal {
             return Poll::Ready(Ok(()));
         }
         self.check()?;
+        if queue.waiters[stage as usize].count() >= STALLED_WAITERS_MAX
+            && wait.waker_index.is_none()
+        {
+            queue.check_stall()?;
+        }
         queue.waiters[stage as usize].add(group, wait, context.waker());
         Poll::Pending
     }

@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
-use onceward_core::{RecordId, Result, Timestamp, Write, codec};
+use onceward_core::{Blob, RecordId, Result, Timestamp, Write, codec};
 
+use super::cost::Demand;
 use crate::format::directory::Kind;
 use crate::format::entry::RowWrite;
 use crate::format::frame::Location;
@@ -32,6 +33,10 @@ pub(crate) struct Change {
     pub(crate) kind: Kind,
     pub(crate) expires_at: Timestamp,
     pub(crate) usage_bytes: u32,
+    /// Whether the bytes of what it replaced must leave the disk.
+    pub(crate) erases: bool,
+    /// Whether it has expired, and was freed without a checkpoint.
+    pub(crate) is_swept: bool,
     /// Where the record or, for a removal, the id lies: in its entry, or once it is in a log, among
     /// all bytes since the opening.
     pub(crate) bytes: Range<usize>,
@@ -40,7 +45,7 @@ pub(crate) struct Change {
 impl Change {
     /// When the record expires, unless it is an open claim, which ends in another way.
     pub(super) fn ends_at(&self) -> Option<Timestamp> {
-        (self.kind != Kind::Open).then_some(self.expires_at)
+        (self.kind != Kind::Open && !self.is_swept).then_some(self.expires_at)
     }
 }
 
@@ -50,6 +55,16 @@ pub(crate) struct EncodedEntry<'a> {
     /// What it does to a key, if anything.
     pub(crate) change: Option<&'a Change>,
     pub(crate) rows: &'a [RowWrite],
+    pub(crate) demand: &'a Demand,
+}
+
+/// A record that has expired before its checkpoint.
+pub(crate) struct Expired {
+    pub(crate) id: Blob,
+    pub(crate) number: ChangeNumber,
+    pub(crate) hash: KeyHash,
+    pub(crate) kind: Kind,
+    pub(crate) usage_bytes: u32,
 }
 
 /// A point in the log: how much of each kind had been appended since the opening.
@@ -93,6 +108,40 @@ impl Log {
         }
         self.entries += 1;
         ChangeNumber(number)
+    }
+
+    /// Gives a number to a write that the catalog holds already. The log must be empty.
+    pub(super) fn skip_number(&mut self) -> Option<ChangeNumber> {
+        self.start.changes += usize::from(self.changes.is_empty());
+        self.changes.is_empty().then(|| ChangeNumber(self.start.changes - 1))
+    }
+
+    /// The records before `mark` that have expired since the last call.
+    pub(super) fn sweep(&mut self, mark: Mark, now: Timestamp) -> Result<Vec<Expired>> {
+        let mut expired = Vec::new();
+        for index in 0..mark.changes.saturating_sub(self.start.changes) {
+            if self.changes[index].ends_at().is_some_and(|end| end <= now) {
+                self.changes[index].is_swept = true;
+                expired.push(self.expired(index)?);
+            }
+        }
+        Ok(expired)
+    }
+
+    pub(crate) fn expired(&self, index: usize) -> Result<Expired> {
+        let change @ &Change { hash, kind, usage_bytes, .. } = &self.changes[index];
+        let id = codec::leading_bytes(self.encoded(change))?.into();
+        Ok(Expired { id, number: self.number_of(index), hash, kind, usage_bytes })
+    }
+
+    pub(super) fn record_bytes(&self) -> u64 {
+        self.bytes.len() as u64
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.bytes.shrink_to(2 * self.bytes.len());
+        self.changes.shrink_to(2 * self.changes.len());
+        self.rows.shrink_to(2 * self.rows.len());
     }
 
     /// Takes out everything before `mark`, and goes on in the memory of `spare`.

@@ -3,39 +3,43 @@
 //! Writes gather in the open group while the group before it is being synced, so that they all
 //! share one sync. The ring's space is reused after a checkpoint.
 
+mod cost;
 mod file;
 mod flush;
 mod log;
 mod queue;
 mod replay;
+mod room;
 mod ticket;
 mod usage;
+mod zeroing;
 
 use std::mem;
 use std::sync::{Arc, OnceLock};
 
+pub(crate) use cost::{CatalogSize, Cost, Demand, Priority};
 use crossbeam_channel::Sender;
 use crossbeam_utils::CachePadded;
 use event_listener::{Event, EventListener};
 pub(crate) use file::JournalFile;
-pub(crate) use log::{Change, ChangeNumber, EncodedEntry, Log, Source};
+pub(crate) use log::{Change, ChangeNumber, EncodedEntry, Expired, Log, Source};
 use onceward_core::error::{reworded, stopped};
 use onceward_core::{EngineStats, Error, ErrorKind, Result, Ticket, Timestamp, Write};
 pub(crate) use queue::GroupEnd;
 use queue::Queue;
 pub(crate) use replay::RingImage;
+use room::SLACK_BYTES;
+pub(crate) use room::Shortage;
 pub(crate) use ticket::{GroupNumber, Stage};
 pub(crate) use usage::UsageTable;
+pub(crate) use zeroing::Zeroing;
 
 use crate::base::config::Durability;
 use crate::base::fault::{broken, ensure};
 use crate::base::sync::{AtomicU64, Condvar, Mutex, MutexGuard};
 use crate::base::telemetry;
 use crate::format::group::{Position, Ring};
-use crate::fs::SECTOR_BYTES;
-
-/// Room for the padding before and after a group, an empty group, and the rest of the tail's sector.
-const SLACK_BYTES: u64 = 4 * SECTOR_BYTES;
+use crate::fs::Reserve;
 
 /// An entry that is in the open group.
 #[derive(Clone, Copy)]
@@ -50,6 +54,7 @@ pub(crate) struct Journal {
     file: JournalFile,
     ring: Ring,
     durability: Durability,
+    reserve: Arc<Reserve>,
     queue: CachePadded<Mutex<Queue>>,
     /// By [`Stage`], a copy of the last group that has reached it. Readers check it without the lock.
     reached: CachePadded<[AtomicU64; 2]>,
@@ -75,7 +80,7 @@ impl Appending<'_> {
         &mut self.queue.usage
     }
 
-    /// Adds an entry to the open group, unless the ring is full. `may_be_unsynced` is
+    /// Adds an entry to the open group, unless there is no room. `may_be_unsynced` is
     /// [`Swap::may_be_unsynced`](onceward_core::Swap::may_be_unsynced).
     #[inline(always)]
     pub(crate) fn push(
@@ -88,7 +93,7 @@ impl Appending<'_> {
         if bytes + SLACK_BYTES > journal.ring.capacity / 2 {
             return Err(too_large(bytes));
         }
-        if !journal.fits(queue, bytes) {
+        if !journal.take_room(queue, entry.demand) {
             return Ok(None);
         }
         queue.open_group.0.extend_from_slice(entry.bytes);
@@ -110,8 +115,20 @@ impl Appending<'_> {
     /// Adds an entry for the next checkpoint only, and not for the ring. Recovery uses it.
     pub(crate) fn restore(&mut self, entry: &EncodedEntry<'_>) -> Appended {
         let number = self.queue.log.push(entry);
-        self.queue.started.mark = self.queue.log.end();
-        self.queue.written = self.queue.started;
+        self.queue.cost = self.queue.cost + entry.demand.cost;
+        self.restored(number)
+    }
+
+    /// Gives a number to a claim that recovery found in the catalog. The log must be empty.
+    pub(crate) fn adopt(&mut self) -> Result<Appended> {
+        let number = self.queue.log.skip_number();
+        Ok(self.restored(number.ok_or_else(|| broken("claims are adopted before any write"))?))
+    }
+
+    fn restored(&mut self, number: ChangeNumber) -> Appended {
+        let queue = &mut *self.queue;
+        (queue.started.mark, queue.started.cost) = (queue.log.end(), queue.cost_since_opening());
+        queue.written = queue.started;
         Appended { ticket: Ticket::default(), number, needs_submit: false }
     }
 }
@@ -127,13 +144,14 @@ impl Journal {
         file: JournalFile,
         ring: Ring,
         usage: UsageTable,
-        durability: Durability,
+        (durability, reserve): (Durability, Arc<Reserve>),
         wake_upkeep: Sender<()>,
     ) -> Self {
         Self {
             file,
             ring,
             durability,
+            reserve,
             queue: Mutex::new(Queue { usage, ..Queue::default() }).into(),
             reached: [AtomicU64::new(0), AtomicU64::new(0)].into(),
             work_for_writer: Condvar::new(),
@@ -154,14 +172,6 @@ impl Journal {
         Appending { journal: self, queue: self.queue.lock() }
     }
 
-    fn fits(&self, queue: &Queue, bytes: u64) -> bool {
-        queue.used_bytes() + bytes + SLACK_BYTES <= self.ring.capacity
-    }
-
-    pub(crate) fn has_room(&self, bytes: u64) -> bool {
-        self.fits(&self.queue.lock(), bytes)
-    }
-
     /// Decodes a write that has not been checkpointed.
     pub(crate) fn read(&self, number: ChangeNumber) -> Result<Write> {
         let queue = self.queue.lock();
@@ -171,17 +181,44 @@ impl Journal {
             .map_err(|error| self.stop(error))
     }
 
-    fn is_checkpoint_due(&self, queue: &Queue) -> bool {
-        queue.written.position.0 - queue.tail.0 >= self.ring.capacity / 4
-    }
-
     pub(crate) fn backlog(&self) -> Backlog {
         let queue = self.queue.lock();
         Backlog {
             bytes: queue.written.position.0 - queue.tail.0,
-            fills_the_ring: self.is_checkpoint_due(&queue),
+            record_bytes: queue.log.record_bytes(),
+            is_due: self.is_checkpoint_due(&queue),
             first_expiry: queue.first_expiry.unwrap_or(Timestamp::NEVER),
         }
+    }
+
+    /// How many writes since the opening have erased something.
+    pub(crate) fn erasures(&self) -> u64 {
+        self.queue.lock().cost_since_opening().erasures
+    }
+
+    /// The written records in the log that have expired since the last call.
+    pub(crate) fn sweep(&self, now: Timestamp) -> Result<Vec<Expired>> {
+        let queue = &mut *self.queue.lock();
+        // A read of a freed key waits for nothing, so its last write must need no wait.
+        let is_relaxed = matches!(self.durability, Durability::Relaxed(_));
+        let mark = if is_relaxed { queue.written.mark } else { queue.synced.mark };
+        let expired = queue.log.sweep(mark, now);
+        queue.first_expiry = queue.log.first_expiry();
+        expired
+    }
+
+    /// Gives back the memory that a burst of writes has left.
+    pub(crate) fn shrink(&self) {
+        let mut queue = self.queue.lock();
+        let spares = (mem::take(&mut queue.spare_log), mem::take(&mut queue.spare_group));
+        queue.log.shrink();
+        queue.open_group.0.shrink_to(64 << 10);
+        drop((queue, spares));
+    }
+
+    /// Fails while writes wait unusually long for the disk.
+    pub(crate) fn check_stall(&self) -> Result<()> {
+        self.queue.lock().check_stall()
     }
 
     /// Sets the written entries aside for a checkpoint, and says where they end. They can
@@ -203,8 +240,11 @@ impl Journal {
         replaced
     }
 
-    pub(crate) fn release(&self, frozen: Arc<Log>) {
-        self.queue.lock().frozen = None;
+    pub(crate) fn release(&self, frozen: Arc<Log>, end: GroupEnd) {
+        let mut queue = self.queue.lock();
+        queue.cost = queue.cost - (end.cost - queue.checkpointed);
+        (queue.checkpointed, queue.frozen, queue.full_since) = (end.cost, None, None);
+        drop(queue);
         let spare = Arc::into_inner(frozen).map(Log::cleared).unwrap_or_default();
         self.queue.lock().spare_log = spare;
     }
@@ -269,7 +309,9 @@ impl Journal {
 pub(crate) struct Backlog {
     /// What they take of the ring.
     pub(crate) bytes: u64,
-    /// Whether a checkpoint must start now, to end before the ring is full.
-    pub(crate) fills_the_ring: bool,
+    /// What their records take.
+    pub(crate) record_bytes: u64,
+    /// Whether a checkpoint must start now.
+    pub(crate) is_due: bool,
     pub(crate) first_expiry: Timestamp,
 }

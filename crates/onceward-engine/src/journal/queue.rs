@@ -3,9 +3,11 @@
 
 use std::sync::Arc;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
-use onceward_core::{EngineStats, Timestamp};
+use onceward_core::{EngineStats, Error, ErrorKind, Result, Timestamp};
 
+use super::cost::{CatalogSize, Cost};
 use super::log::{Log, Mark};
 use super::ticket::{GroupNumber, Stage, Waiters};
 use super::usage::UsageTable;
@@ -13,6 +15,9 @@ use crate::format::group::{GROUP_HEADER_BYTES, GroupHeader, Position};
 
 /// Only one woken caller in this many reports that it has resumed, which spares the others the lock.
 pub(super) const RESUME_SAMPLE: u32 = if cfg!(test) { 2 } else { 8 };
+
+/// The disk has stalled when a write, a sync or a wait for a checkpoint has lasted this long.
+const STALL: Duration = Duration::from_secs(2);
 
 /// Whether a writer thread will look at the open group without being woken. Whoever starts a sync
 /// sets this to `Idle`, because that thread looks at nothing until the sync ends.
@@ -34,6 +39,8 @@ pub(crate) struct GroupEnd {
     pub(super) mark: Mark,
     /// The end of the groups that this one's header says were synced.
     pub(super) seals: Mark,
+    /// Of all entries from the opening to here.
+    pub(crate) cost: Cost,
 }
 
 /// A group's entries, after room for its header.
@@ -67,11 +74,22 @@ pub(super) struct Queue {
     pub(super) tail: Position,
     /// Its entries after `started` are those of the open group.
     pub(super) log: Log,
+    /// Of the entries that no checkpoint has finished with, and of `set_aside`.
+    pub(super) cost: Cost,
+    pub(super) catalog: CatalogSize,
     /// It changes with each entry, so it is here, where it needs no lock of its own.
     pub(super) usage: UsageTable,
     /// By [`Stage`].
     pub(super) waiters: [Waiters; 2],
 
+    /// The cost of all other entries since the opening.
+    pub(super) checkpointed: Cost,
+    /// The cost of upkeep's running step.
+    pub(super) set_aside: Cost,
+    pub(super) write_began_at: Option<Instant>,
+    pub(super) sync_began_at: Option<Instant>,
+    /// Since when a write has waited for the next checkpoint.
+    pub(super) full_since: Option<Instant>,
     /// The entries that the running checkpoint reads.
     pub(super) frozen: Option<Arc<Log>>,
     /// The memory of the last checkpoint's log, for the next.
@@ -99,6 +117,22 @@ impl Queue {
     pub(super) fn used_bytes(&self) -> u64 {
         let open_bytes = self.open_group.0.len() - GROUP_HEADER_BYTES;
         self.started.position.0 - self.tail.0 + open_bytes as u64
+    }
+
+    pub(super) fn cost_since_opening(&self) -> Cost {
+        self.checkpointed + self.cost - self.set_aside
+    }
+
+    pub(super) fn check_stall(&self) -> Result<()> {
+        let sync_began_at = self.sync_began_at.filter(|_| self.is_syncing);
+        let waits = [self.write_began_at, sync_began_at, self.full_since].into_iter().flatten();
+        match waits.min().map(|since| since.elapsed()).filter(|waited| *waited >= STALL) {
+            Some(waited) => {
+                let message = format!("writes have waited {} s for the disk", waited.as_secs());
+                Err(Error::new(ErrorKind::Unavailable, message))
+            }
+            None => Ok(()),
+        }
     }
 
     /// The last group that has come this far.
@@ -151,18 +185,19 @@ impl Queue {
             position: end,
             mark: self.log.end(),
             seals: self.synced.mark,
+            cost: self.cost_since_opening(),
         };
         if std::mem::take(&mut self.open_needs)[Stage::Synced as usize] {
             self.sync_wanted = self.started.group;
         }
-        self.is_writing = true;
+        (self.is_writing, self.write_began_at) = (true, Some(Instant::now()));
         (GroupHeader { start, end, follows, synced: self.synced.position }, bytes)
     }
 
     pub(super) fn end_write(&mut self, bytes: Vec<u8>) {
         self.stats.groups += 1;
         self.stats.writes += self.started.mark.entries - self.written.mark.entries;
-        (self.written, self.spare_group) = (self.started, bytes);
+        (self.written, self.spare_group, self.write_began_at) = (self.started, bytes, None);
     }
 
     /// The callers whose groups have reached `stage`.

@@ -54,6 +54,11 @@ impl Waiters {
         }
     }
 
+    #[inline]
+    pub(super) fn count(&self) -> usize {
+        self.groups.iter().map(|(_, wakers)| wakers.len()).sum()
+    }
+
     fn list_of(&mut self, group: GroupNumber) -> &mut Vec<Waker> {
         let place = self.groups.iter().take_while(|(other, _)| *other < group).count();
         if self.groups.get(place).is_none_or(|(other, _)| *other != group) {

@@ -5,10 +5,11 @@
 
 use onceward_core::{Result, Span, Timestamp, codec};
 
-use super::{Blocked, Keyspace};
+use super::{Blocked, Keyspace, needs_room};
 use crate::catalog::{Catalog, Table};
 use crate::format::entry::{Entry, NewEntry, RowWrite};
-use crate::journal::EncodedEntry;
+use crate::journal::{Demand, EncodedEntry, Priority};
+use crate::tables::cost_of;
 
 /// The prefix of the empty tenant name, which no caller has. It sorts before all other rows.
 pub(crate) const CLOCK_ROW: &[u8] = &[0, 0];
@@ -31,9 +32,11 @@ impl Keyspace {
             let value = Some(codec::encode(&lead).as_slice().into());
             let rows = &[RowWrite { key: CLOCK_ROW.into(), value }];
             let bytes = &NewEntry { at: now, write: None, rows }.encode();
-            let entry = EncodedEntry { bytes, change: None, rows };
+            let (ring_bytes, cost) = (bytes.len() as u64, cost_of(rows));
+            let demand = &Demand { ring_bytes, cost, priority: Priority::Always };
+            let entry = EncodedEntry { bytes, change: None, rows, demand };
             let appended = self.journal.lock().push(&entry, false)?;
-            appended.map(drop).ok_or(Blocked::NeedsRoom(bytes.len() as u64))
+            appended.map(drop).ok_or_else(|| needs_room(demand))
         })
     }
 }

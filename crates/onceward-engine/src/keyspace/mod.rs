@@ -2,6 +2,7 @@
 
 mod clock_row;
 mod index;
+mod queued;
 mod shard;
 mod swap;
 
@@ -11,8 +12,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub(crate) use clock_row::{CLOCK_ROW, saved_lead};
 use event_listener::EventListener;
 use onceward_core::{
-    Caller, Error, ErrorKind, Quota, Record, RecordId, Result, Seen, Ticket, Timestamp, Usage,
+    Caller, Error, ErrorKind, Quota, Record, RecordId, Result, Seen, Ticket, Timestamp, Token,
+    Usage, rules,
 };
+pub(crate) use queued::{CallKind, QueuedBytes, QueuedCall};
 use shard::{Found, Shard};
 pub(crate) use shard::{ShardLoader, Shards};
 
@@ -21,13 +24,11 @@ use crate::base::clock::StoreClock;
 use crate::base::fault::broken;
 use crate::base::sync::MutexGuard;
 use crate::base::telemetry;
+use crate::format::directory::Kind;
 use crate::format::hash::{KeyHash, KeyHasher};
 use crate::fs::Reserve;
-use crate::journal::{Appended, Journal, Source};
+use crate::journal::{Appended, Demand, Expired, Journal, Source};
 use crate::tables::Tables;
-
-/// New keys are refused while calls that take this much memory wait for the disk.
-const QUEUED_BYTES_MAX: u64 = 64 << 20;
 
 /// Whose thread a call runs on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,9 +62,14 @@ impl<T> Pending<T> {
 pub(crate) enum Blocked {
     /// It must wait for the disk, or for an earlier call on its key.
     NeedsWorker,
-    /// The ring has no room for this many bytes.
-    NeedsRoom(u64),
+    /// The ring or the reserve has no room for it.
+    NeedsRoom(Box<Demand>),
     Failed(Error),
+}
+
+#[cold]
+fn needs_room(demand: &Demand) -> Blocked {
+    Blocked::NeedsRoom(Box::new(*demand))
 }
 
 impl From<Error> for Blocked {
@@ -75,7 +81,7 @@ impl From<Error> for Blocked {
 pub(crate) struct Keyspace {
     pub(crate) hasher: KeyHasher,
     pub(crate) shards: Shards,
-    pub(crate) queued_bytes: AtomicU64,
+    pub(crate) queued_bytes: QueuedBytes,
     pub(crate) doubts_expired: AtomicU64,
     pub(crate) cap: Quota,
     pub(crate) encrypts: bool,
@@ -125,7 +131,7 @@ impl Keyspace {
         id: &RecordId,
         thread: Thread,
     ) -> Result<Option<Found>, Blocked> {
-        if matches!(thread, Thread::Callers(_)) && shard.queued.contains(&hash) {
+        if matches!(thread, Thread::Callers(_)) && shard.queued.worker_of(hash).is_some() {
             return Err(Blocked::NeedsWorker);
         }
         Ok(shard.find_in_memory(hash, id, &self.journal)?)
@@ -141,7 +147,7 @@ impl Keyspace {
     ) -> Result<(MutexGuard<'a, Shard>, Found), Blocked> {
         let (mut places_read, mut archived) = (Vec::new(), Ok(Found::NOTHING));
         loop {
-            // Records never move. So if the index says the same as before, what was read is current.
+            // A frame never changes. So if the index says the same as before, what was read is current.
             if shard.index.places(hash).eq(places_read.iter().copied()) {
                 return Ok((shard, archived?));
             }
@@ -204,38 +210,42 @@ impl Keyspace {
         self.shards.lock(hash).index.places(hash).count() > 1
     }
 
-    /// Fails unless the disk and the memory can take new work.
-    #[inline]
-    pub(crate) fn check_room(&self) -> Result<()> {
-        self.reserve.admit().and_then(|()| self.check_queue(QUEUED_BYTES_MAX))
+    /// Notes a call that goes to a worker. If its key has one there already, it goes to the same.
+    pub(crate) fn enqueue(&self, call: &mut QueuedCall) -> Result<()> {
+        let queued = &mut self.shards.lock(call.hash).queued;
+        call.worker = queued.worker_of(call.hash).unwrap_or(call.worker);
+        self.queued_bytes.add(call).map(|()| queued.0.push((call.hash, call.worker)))
     }
 
-    #[inline]
-    fn check_queue(&self, limit_bytes: u64) -> Result<()> {
-        if self.queued_bytes.load(Relaxed) <= limit_bytes {
-            return Ok(());
+    pub(crate) fn dequeue(&self, call: &QueuedCall) {
+        let mut shard = self.shards.lock(call.hash);
+        let index = shard.queued.0.iter().position(|&(other, _)| other == call.hash);
+        index.inspect(|&index| _ = shard.queued.0.swap_remove(index));
+        drop(shard);
+        self.queued_bytes.remove(call);
+    }
+
+    /// Ends a claim's lease in memory alone, for when there is no room to write it as abandoned.
+    /// That is safe, because the next opening would end the claim too.
+    pub(crate) fn end_lease(&self, id: &RecordId, owner: Token) {
+        let (hash, now) = (self.hash(id), self.clock.now());
+        let is_owners = |claim: &Record| claim.id == *id && claim.version.token == owner;
+        let ended = |claim: &Record| is_owners(claim).then(|| rules::with_lease_over(claim, now));
+        let watchers = self.shards.lock(hash).change_claim(hash, ended);
+        watchers.inspect(|watchers| _ = watchers.notify(usize::MAX));
+    }
+
+    /// Frees a record that has expired in the log, and says whether it was still its key's newest.
+    pub(crate) fn free_recent(&self, expired: &Expired) -> Result<bool> {
+        let &Expired { hash, number, kind, usage_bytes, .. } = expired;
+        if !self.shards.lock(hash).hand_over(hash, number, None) || kind == Kind::Removed {
+            return Ok(false);
         }
-        let message = format!("over {} MiB of calls are waiting for the disk", limit_bytes >> 20);
-        Err(Error::new(ErrorKind::Unavailable, message))
-    }
-
-    /// Notes a call that goes to a worker. Only an owner's write is never refused.
-    pub(crate) fn enqueue(&self, hash: KeyHash, bytes: u64, is_owners: bool) -> Result<()> {
-        if !is_owners {
-            self.check_queue(2 * QUEUED_BYTES_MAX)?;
+        self.uncount(RecordId::tenant_prefix_in(&expired.id), kind.usage(usage_bytes));
+        if kind == Kind::Abandoned {
+            self.note_doubt_expired(Some(&expired.id.clone().try_into()?));
         }
-        self.queued_bytes.fetch_add(bytes, Relaxed);
-        self.shards.lock(hash).queued.push(hash);
-        Ok(())
-    }
-
-    pub(crate) fn dequeue(&self, hash: KeyHash, bytes: u64) {
-        self.queued_bytes.fetch_sub(bytes, Relaxed);
-        let queued = &mut self.shards.lock(hash).queued;
-        queued
-            .iter()
-            .position(|&other| other == hash)
-            .inspect(|&index| _ = queued.swap_remove(index));
+        Ok(true)
     }
 
     /// Listens for the next write to an open claim, unless that has happened already.

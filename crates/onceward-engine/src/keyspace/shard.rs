@@ -15,13 +15,15 @@ use super::index::{Index, IndexEntry, widen};
 use crate::archive::Place;
 use crate::base::fault::ensure;
 use crate::base::sync::{Mutex, MutexGuard};
-use crate::format::directory::DirectoryEntry;
+use crate::base::workers::Worker;
+use crate::format::directory::{DirectoryEntry, Kind};
 use crate::format::hash::KeyHash;
 use crate::journal::{Appended, ChangeNumber, Journal, Source};
 
 /// A key whose newest write is in the journal's log, or is an open claim.
 struct Recent {
     tag: u32,
+    kind: Kind,
     number: ChangeNumber,
     ticket: Ticket,
     /// An open claim's is always here. Any other is decoded for its first duplicate.
@@ -44,12 +46,22 @@ impl Found {
         Self { record: None, ticket: Ticket(0), source: Source::Nowhere, place: None };
 }
 
+/// Keys with a call that waits for a worker. Their later calls must queue behind it.
+#[derive(Default)]
+pub(super) struct QueuedKeys(pub(super) Vec<(KeyHash, Worker)>);
+
+impl QueuedKeys {
+    #[inline(always)]
+    pub(super) fn worker_of(&self, hash: KeyHash) -> Option<Worker> {
+        self.0.iter().find(|(other, _)| *other == hash).map(|(_, worker)| *worker)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Shard {
     recent: HashTable<Recent>,
     pub(super) index: Index,
-    /// Keys with a call that waits for a worker. Their later calls must queue behind it.
-    pub(super) queued: Vec<KeyHash>,
+    pub(super) queued: QueuedKeys,
     /// Open claims whose next write somebody waits for.
     pub(super) watched: HashMap<KeyHash, Event>,
 }
@@ -100,7 +112,8 @@ impl Shard {
         Appended { number, ticket, .. }: Appended,
     ) -> Result<Option<Event>> {
         let record = write.record().filter(|record| record.is_open()).cloned().map(Arc::new);
-        let new = Recent { tag: hash.tag(), number, ticket, record };
+        let new =
+            Recent { tag: hash.tag(), kind: Kind::of(write.record()), number, ticket, record };
         let replaced = match source {
             Source::Journal(old) => self.recent.find_mut(widen(new.tag), |it| it.number == old),
             _ => None,
@@ -118,6 +131,39 @@ impl Shard {
         self.recent
             .iter()
             .filter_map(|recent| recent.record.as_ref().filter(|record| record.is_open()))
+    }
+
+    /// Replaces the open claim for which `change` gives another. Returns whoever waits for that.
+    pub(super) fn change_claim(
+        &mut self,
+        hash: KeyHash,
+        change: impl Fn(&Record) -> Option<Record>,
+    ) -> Option<Event> {
+        let records = self.recent.iter_hash_mut(widen(hash.tag())).flat_map(|it| &mut it.record);
+        for claim in records.filter(|record| record.is_open()) {
+            *claim = change(claim).map_or(claim.clone(), Arc::new);
+        }
+        self.watched.remove(&hash)
+    }
+
+    /// The records of the recent keys that are not open claims.
+    pub(crate) fn closed_records(
+        &self,
+        abandoned_only: bool,
+        journal: &Journal,
+    ) -> Result<Vec<Record>> {
+        let is_wanted = |it: &&Recent| {
+            it.kind == Kind::Abandoned || it.kind == Kind::Finished && !abandoned_only
+        };
+        let read = |it: &Recent| journal.read(it.number).map(|it| it.record().cloned()).transpose();
+        self.recent.iter().filter(is_wanted).filter_map(read).collect()
+    }
+
+    /// Gives back the memory that a burst of writes has left.
+    fn shrink(&mut self) {
+        self.recent.shrink_to(2 * self.recent.len(), |recent| widen(recent.tag));
+        self.queued.0.shrink_to_fit();
+        self.watched.shrink_to_fit();
     }
 
     /// Ends a checkpointed write's time as a recent one, and indexes its entry if it has one.
@@ -141,6 +187,20 @@ impl Shard {
         true
     }
 
+    /// Whether the record is its key's newest.
+    pub(crate) fn is_indexed(&self, entry: &DirectoryEntry) -> bool {
+        self.index.places(entry.hash).any(|place| place == Place::of(entry))
+    }
+
+    /// Has the index lead to a record's copy, and says whether the record was still its key's newest.
+    pub(crate) fn reindex(&mut self, old: &DirectoryEntry, copy: &DirectoryEntry) -> bool {
+        let was_indexed = self.unindex(old);
+        if was_indexed {
+            self.index.insert(IndexEntry::new(copy.hash, Place::of(copy)));
+        }
+        was_indexed
+    }
+
     /// Says whether the record was still its key's newest.
     pub(crate) fn unindex(&mut self, entry: &DirectoryEntry) -> bool {
         self.index.remove(IndexEntry::new(entry.hash, Place::of(entry)))
@@ -152,6 +212,20 @@ pub(crate) struct Shards(Box<[CachePadded<Mutex<Shard>>]>);
 impl Shards {
     pub(crate) fn lock(&self, hash: KeyHash) -> MutexGuard<'_, Shard> {
         self.0[self.index_of(hash)].lock()
+    }
+
+    /// The wanted open claims of one shard, if there is a shard with this index.
+    pub(crate) fn open_claims_at(
+        &self,
+        index: usize,
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Option<Vec<Record>> {
+        let shard = self.0.get(index)?.lock();
+        Some(shard.open_claims().filter(|it| wanted(it)).map(|it| Record::clone(it)).collect())
+    }
+
+    pub(crate) fn shrink(&self) {
+        self.each().for_each(|mut shard| shard.shrink());
     }
 
     pub(crate) fn count(&self) -> usize {
@@ -169,13 +243,13 @@ impl Shards {
         let shards = self.0.iter().zip(is_wanted);
         let locked = shards.map(|(shard, is_wanted)| {
             let shard = is_wanted.then(|| shard.lock())?;
-            let queued = shard.queued.len();
+            let queued = shard.queued.0.len();
             Some((shard, queued))
         });
         LockedShards(locked.collect())
     }
 
-    pub(super) fn each(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
+    pub(crate) fn each(&self) -> impl Iterator<Item = MutexGuard<'_, Shard>> {
         self.0.iter().map(|shard| shard.lock())
     }
 }
@@ -193,7 +267,7 @@ impl LockedShards<'_> {
 
 impl Drop for LockedShards<'_> {
     fn drop(&mut self) {
-        self.0.iter_mut().flatten().for_each(|(shard, queued)| shard.queued.truncate(*queued));
+        self.0.iter_mut().flatten().for_each(|(shard, queued)| shard.queued.0.truncate(*queued));
     }
 }
 

@@ -9,17 +9,20 @@ use std::ops::Range;
 
 use event_listener::Event;
 use onceward_core::{
-    EncryptionMark, Expect, Record, Result, Swap, Swapped, Timestamp, Usage, Write,
+    EncryptionMark, Expect, Record, Result, Swap, Swapped, Timestamp, Usage, Write, rules,
 };
 
 use super::shard::{Found, Shard};
-use super::{Blocked, Keyspace, Pending, Thread};
+use super::{Blocked, Keyspace, Pending, Thread, needs_room};
 use crate::archive::Place;
+use crate::base::workers::Worker;
 use crate::format::directory::Kind;
 use crate::format::entry::{NewEntry, RowWrite};
 use crate::format::hash::KeyHash;
-use crate::journal::{Appended, Appending, Change, EncodedEntry};
-use crate::tables::RowWrites;
+use crate::journal::{
+    Appended, Appending, Change, ChangeNumber, Cost, Demand, EncodedEntry, Priority, Source,
+};
+use crate::tables::{RowWrites, cost_of};
 
 /// A batch holds its keys' shards for about this many bytes of records at a time.
 const RUN_BYTES_MAX: u64 = 256 << 10;
@@ -37,6 +40,7 @@ struct Prepared {
     /// Where its entry lies in the buffer.
     bytes: Range<usize>,
     change: Change,
+    demand: Demand,
     /// The replaced record's entry in the index.
     place: Option<Place>,
     /// What the tenant holds in the key and the rows, before and after.
@@ -55,21 +59,34 @@ impl Prepared {
     ) -> Self {
         let (start, subject) = (buffer.len(), entry.encode_into(buffer));
         let new = write.record().map(Record::usage).unwrap_or_default();
+        let kind = Kind::of(write.record());
+        let erases = found.record.as_deref().is_some_and(|old| rules::erases(old, write.record()));
         let change = Change {
             hash,
             replaces: found.source,
-            kind: Kind::of(write.record()),
+            kind,
+            erases,
+            is_swept: false,
             expires_at: write.record().map_or(Timestamp::NEVER, Record::expires_at),
             usage_bytes: new.bytes as u32,
             bytes: subject.start - start..subject.end - start,
         };
         let old = found.record.as_deref().map(Record::usage).unwrap_or_default();
         let (bytes, place) = (start..buffer.len(), found.place);
-        Self { bytes, change, place, old, new, replaces_expired_doubt: false }
+        let cost = Cost {
+            rows: place.is_some().into(),
+            replaced_bytes: old.bytes,
+            erasures: erases.into(),
+            ..Cost::of_record(subject.len(), kind == Kind::Open)
+        };
+        let priority = if erases || kind == Kind::Removed { Priority::High } else { Priority::Low };
+        let demand = Demand { ring_bytes: bytes.len() as u64, cost, priority };
+        Self { bytes, change, demand, place, old, new, replaces_expired_doubt: false }
     }
 
     fn entry<'a>(&'a self, buffer: &'a [u8], rows: &'a [RowWrite]) -> EncodedEntry<'a> {
-        EncodedEntry { bytes: &buffer[self.bytes.clone()], change: Some(&self.change), rows }
+        let bytes = &buffer[self.bytes.clone()];
+        EncodedEntry { bytes, change: Some(&self.change), rows, demand: &self.demand }
     }
 }
 
@@ -129,11 +146,11 @@ impl Keyspace {
         hashes.iter().for_each(|&hash| shards.of(hash).touch(hash));
         for (index, (swap, &hash)) in swaps.iter_mut().zip(&hashes).enumerate() {
             let shard = shards.of(hash);
-            if shard.queued.contains(&hash) {
+            if shard.queued.worker_of(hash).is_some() {
                 continue;
             }
             // Until the run is over, this keeps a second swap of the key out of it.
-            shard.queued.push(hash);
+            shard.queued.0.push((hash, Worker::for_lookups(0)));
             let Ok(Some(found)) = shard.find_in_memory(hash, swap.write.id(), &self.journal) else {
                 continue;
             };
@@ -171,12 +188,17 @@ impl Keyspace {
     pub(crate) fn write_rows(&self, tenant: &[u8], rows: &RowWrites) -> Result<Appended, Blocked> {
         let at = self.clock.now();
         let bytes = &NewEntry { at, write: None, rows: &rows.writes }.encode();
+        let adds = rows.new.bytes > rows.old.bytes;
+        if adds {
+            self.reserve.admit()?;
+        }
+        let priority = if adds { Priority::Low } else { Priority::High };
+        let demand = &Demand { ring_bytes: bytes.len() as u64, cost: rows.cost(), priority };
         self.save_clock_step(at)?;
         self.tables.publish(&rows.writes, || {
             let mut journal = self.journal.lock();
-            let appended =
-                journal.push(&EncodedEntry { bytes, change: None, rows: &rows.writes }, false)?;
-            let appended = appended.ok_or(Blocked::NeedsRoom(bytes.len() as u64))?;
+            let entry = EncodedEntry { bytes, change: None, rows: &rows.writes, demand };
+            let appended = journal.push(&entry, false)?.ok_or_else(|| needs_room(demand))?;
             journal.usage().replace(tenant, rows.old, rows.new);
             Ok(appended)
         })
@@ -184,20 +206,35 @@ impl Keyspace {
 
     /// Applies a write that recovery found or made. It goes to the next checkpoint, and not to the ring.
     pub(crate) fn restore(&self, write: Option<&Write>, rows: &[RowWrite]) -> Result<()> {
+        let cost = cost_of(rows);
         let Some(write) = write else {
-            self.journal.lock().restore(&EncodedEntry { bytes: &[], change: None, rows });
+            let demand = &Demand { ring_bytes: 0, cost, priority: Priority::Always };
+            self.journal.lock().restore(&EncodedEntry { bytes: &[], change: None, rows, demand });
             return Ok(());
         };
         let (hash, mut buffer) = (self.hash(write.id()), Vec::new());
         let (mut shard, found) =
             self.find(hash, write.id(), Thread::Recovery).map_err(Blocked::into_error)?;
         let entry = NewEntry { at: Timestamp::default(), write: Some(write), rows: &[] };
-        let prepared = Prepared::new((hash, &found), write, entry, &mut buffer);
+        let mut prepared = Prepared::new((hash, &found), write, entry, &mut buffer);
+        prepared.demand.cost = prepared.demand.cost + cost;
         let mut journal = self.journal.lock();
         journal.usage().replace(write.id().tenant_prefix(), prepared.old, prepared.new);
         let appended = journal.restore(&prepared.entry(&buffer, rows));
         drop(journal);
         self.install(&mut shard, write, &prepared, appended).map(drop)
+    }
+
+    /// Makes a claim in the catalog its key's newest write, without writing it again. Recovery must
+    /// do so before it restores anything.
+    pub(crate) fn adopt(&self, claim: Record) -> Result<ChangeNumber> {
+        let (hash, mut journal) = (self.hash(&claim.id), self.journal.lock());
+        journal.usage().replace(claim.id.tenant_prefix(), Usage::default(), claim.usage());
+        let appended = journal.adopt()?;
+        drop(journal);
+        let write = Write::Restore(claim);
+        self.shards.lock(hash).install((hash, Source::Nowhere, None), &write, appended)?;
+        Ok(appended.number)
     }
 
     #[inline]
@@ -227,7 +264,10 @@ impl Keyspace {
             return Err(EncryptionMark::refusal());
         }
         if swap.admits() {
-            self.check_room()?;
+            self.reserve.admit()?;
+            if !swap.has_waited_for_room {
+                self.queued_bytes.admit_new_key()?;
+            }
         }
         if let Write::Put(record) = &mut swap.write {
             record.written_at = now;
@@ -238,6 +278,11 @@ impl Keyspace {
         if let Some(rows) = rows {
             prepared.old += rows.old;
             prepared.new += rows.new;
+            prepared.demand.cost = prepared.demand.cost + rows.cost();
+        }
+        // A claim that is only abandoned can end without a write, and leaves the reserve to results.
+        if matches!(swap.expect, Expect::Held(_)) && prepared.change.kind != Kind::Abandoned {
+            prepared.demand.priority = Priority::High;
         }
         prepared.replaces_expired_doubt = swap.expect == Expect::Vacant
             && found.record.as_deref().is_some_and(Record::is_unsettled);
@@ -260,7 +305,7 @@ impl Keyspace {
             journal.usage().admit(id, quota, cap, prepared.old)?;
         }
         let appended = journal.push(&prepared.entry(buffer, rows), swap.may_be_unsynced)?;
-        let appended = appended.ok_or(Blocked::NeedsRoom(prepared.bytes.len() as u64))?;
+        let appended = appended.ok_or_else(|| needs_room(&prepared.demand))?;
         journal.usage().replace(id.tenant_prefix(), prepared.old, prepared.new);
         Ok(appended)
     }

@@ -3,10 +3,10 @@
 use onceward_core::{Result, Timestamp};
 
 use super::Loader;
-use super::layout::{
-    self, CATALOG, CREATING, FORMAT_1_ARCHIVE, FORMAT_1_UNFINISHED, JOURNAL, UNFINISHED,
-};
+use super::layout::{self, CREATING, FORMAT_1_ARCHIVE, FORMAT_1_UNFINISHED, JOURNAL, UNFINISHED};
 use crate::base::config::Config;
+use crate::catalog::CATALOG;
+use crate::format::FORMAT_VERSION;
 use crate::format::frame::FileNumber;
 use crate::format::group::{Position, Ring};
 use crate::format::hash::HashSeed;
@@ -42,6 +42,7 @@ pub(crate) fn new_meta(config: &Config, hash_seed: HashSeed, time: Timestamp) ->
         records: 0,
         digests: [0; 4],
         flags: Default::default(),
+        table_bytes: [0; 4],
     })
 }
 
@@ -83,7 +84,10 @@ pub(crate) fn create(
 pub(super) fn shut_out_format_1(directory: &dyn Directory, store: StoreId) -> Result<()> {
     let file = NamedFile::open(directory, FORMAT_1_ARCHIVE)?;
     let headers = [0, 1]
-        .map(|sequence| header::encode(FORMAT_1_MAGIC, store, sequence, &[0u8; 0].as_slice()).0)
+        .map(|sequence| {
+            header::encode((FORMAT_1_MAGIC, FORMAT_VERSION), store, sequence, &[0u8; 0].as_slice())
+                .0
+        })
         .concat();
     if file.size()? == HEADERS_BYTES && file.read(0, HEADERS_BYTES)? == headers {
         return Ok(());

@@ -15,16 +15,14 @@ use std::time::{Duration, Instant};
 use onceward_core::{Error, ErrorKind, Result};
 
 use crate::base::fault::damaged;
+use crate::catalog::{CATALOG, NEW_CATALOG};
 use crate::format::frame::FileNumber;
 use crate::fs::{Directory, LOCK_FILE, Lock, in_directory};
 
 pub(crate) const JOURNAL: &str = "journal";
-pub(crate) const CATALOG: &str = "catalog";
 pub(crate) const RESERVE: &str = "reserve";
 /// The redb file of format 1. Later formats keep only a header there, which format 1 refuses.
 pub(crate) const FORMAT_1_ARCHIVE: &str = "archive";
-/// A catalog that a migration or a compaction is writing.
-pub(crate) const NEW_CATALOG: &str = "catalog.new";
 /// The journal's names until a new store, or a copy of one, is complete.
 pub(super) const CREATING: &str = "creating";
 pub(super) const UNFINISHED: &str = "unfinished";

@@ -109,7 +109,11 @@ impl Loader {
         )?;
         self.meta.next_file = self.appender.next_file;
         self.catalog.commit(&mut self.meta, |update| {
-            update.add_appended(&appended)?;
+            appended
+                .files
+                .iter()
+                .try_for_each(|(&file, info)| update.set_file(file, Some(info)))?;
+            appended.rows.iter().try_for_each(|row| update.set_directory_row(row))?;
             for (claim, encoded) in claims {
                 update.set(Table::Claims, claim.id.as_bytes(), Some(encoded))?;
             }

@@ -11,16 +11,16 @@ use onceward_core::error::reworded;
 use onceward_core::{Error, ErrorKind, Result};
 
 use super::create::new_meta;
-use super::layout::{self, CATALOG, FORMAT_1_ARCHIVE, NEW_CATALOG};
+use super::layout::{self, FORMAT_1_ARCHIVE, RESERVE};
 use super::{Loader, check_same_moment};
 use crate::base::config::Config;
 use crate::base::fault::damaged;
 use crate::base::telemetry;
-use crate::catalog::{Catalog, Snapshot, Storage, Table, v1};
+use crate::catalog::{CATALOG, Catalog, NEW_CATALOG, Snapshot, Storage, Table, v1};
 use crate::format::group::Ring;
 use crate::format::header::{FORMAT_1_MAGIC, Header};
-use crate::fs::{Directory, MemoryDirectory, NamedFile};
-use crate::journal::{JournalFile, RingImage};
+use crate::fs::{Directory, MemoryDirectory, NamedFile, Reserve};
+use crate::journal::{CatalogSize, Cost, JournalFile, RingImage};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -57,6 +57,14 @@ pub(super) fn migrate(
         entries.into_iter().for_each(|entry| loader.add_newer(entry));
         copy(&old, &snapshot, &old_meta, &mut loader)?;
         let meta = loader.finish(Some(header.sequence + 1))?;
+        // The opening that follows the switch must not fail for lack of room.
+        let file_bytes = NamedFile::open_existing(directory, NEW_CATALOG)?.allocated()?;
+        let reserve = Reserve::new(NamedFile::open(directory, RESERVE)?, 0)?;
+        if !reserve
+            .grow_to(Cost::default().disk_bytes(CatalogSize { file_bytes, claims_bytes: 0 }))?
+        {
+            return Err(reserve.refusal());
+        }
         layout::rename(directory, NEW_CATALOG, CATALOG).and(Ok(meta))
     };
     let meta = write_new_files().map_err(|error| {
@@ -69,15 +77,10 @@ pub(super) fn migrate(
     Ok(())
 }
 
-fn copy(
-    old: &Catalog,
-    snapshot: &Snapshot<'_>,
-    meta: &v1::Meta,
-    loader: &mut Loader,
-) -> Result<()> {
+fn copy(old: &Catalog, snapshot: &Snapshot, meta: &v1::Meta, loader: &mut Loader) -> Result<()> {
     let mut blocks = Vec::new();
     if v1::list_blocks(snapshot, false, |block| blocks.push(block))? != meta.directory_digest {
-        return Err(damaged(old.path(), "its directory is incomplete"));
+        return Err(damaged(&old.path(), "its directory is incomplete"));
     }
     let (mut records_done, mut next_report) = (0, Instant::now());
     for block in blocks {

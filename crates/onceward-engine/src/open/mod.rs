@@ -4,36 +4,39 @@ mod create;
 pub(crate) mod layout;
 mod load;
 mod migrate;
+mod recover;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use create::{Purpose, create, new_hash_seed, new_meta};
 use crossbeam_channel::Sender;
-use layout::{CATALOG, Contents, JOURNAL, RESERVE};
+use layout::{Contents, JOURNAL, RESERVE};
 pub(crate) use load::Loader;
-use onceward_core::{Record, Result, Timestamp, Usage, Write, codec, rules};
+use onceward_core::{ErrorKind, Result, Timestamp, Usage};
 
-use crate::archive::{Appender, Archive, FileSlot};
+use crate::archive::{Appender, Archive};
 use crate::base::clock::StoreClock;
 use crate::base::config::{Config, Opening};
 use crate::base::fault::damaged;
 use crate::base::telemetry;
-use crate::catalog::{Catalog, Storage, Table};
+use crate::catalog::{CATALOG, Catalog, Storage, Table, row_bytes};
 use crate::format::directory::DirectoryRow;
-use crate::format::entry::Entry;
 use crate::format::frame::FileNumber;
 use crate::format::group::Ring;
-use crate::format::header::{CATALOG_MAGIC, Header};
+use crate::format::header::{CATALOG_MAGIC, HEADERS_BYTES, Header};
 use crate::format::meta::{FileInfo, Meta};
-use crate::fs::{Directory, Lock, NamedFile, Reserve, SECTOR_BYTES, in_directory};
+use crate::fs::{Directory, Lock, NamedFile, Presence, Reserve, SECTOR_BYTES, in_directory};
 use crate::journal::{Journal, JournalFile, RingImage, UsageTable};
-use crate::keyspace::{CLOCK_ROW, Keyspace, ShardLoader, Shards, saved_lead};
-use crate::tables::{self, Tables};
-use crate::upkeep::{Schedule, Upkeep};
+use crate::keyspace::{Keyspace, ShardLoader, Shards, saved_lead};
+use crate::tables::Tables;
+use crate::upkeep::{ArchiveState, Files, Schedule, Upkeep};
 
 /// The parts of an open store. The keyspace holds the journal, the archive and the tables.
 pub(crate) struct OpenStore {
     pub(crate) config: Config,
+    /// A random number that tells this opening from others.
+    pub(crate) opening: u64,
     pub(crate) keyspace: Arc<Keyspace>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) upkeep: Upkeep,
@@ -68,34 +71,34 @@ pub(crate) fn open(
         header
     };
     let reserve =
-        Arc::new(Reserve::new(NamedFile::open(directory, RESERVE)?, config.reserve_bytes));
+        Arc::new(Reserve::new(NamedFile::open(directory, RESERVE)?, config.reserve_bytes)?);
     let (catalog, mut meta) = open_catalog(directory, &config, &journal, &header, reserve.clone())?;
     let entries = RingImage::read(&journal.file, meta.ring)?.replay(meta.cut)?;
 
     let archive = Arc::new(Archive::new(directory.share(), reserve.clone()));
-    let (appender, schedule, shards, usage) = load_archive(&catalog, &meta, &archive, &config)?;
-    let is_named =
-        |number| archive.pin(FileSlot::of(number)).is_some_and(|file| file.number == number);
-    layout::remove_leftovers(directory, is_named)?;
+    let (archive_state, shards, usage) = load_archive(&catalog, &mut meta, &archive, &config)?;
+    layout::remove_leftovers(directory, |number| archive.has(number))?;
 
     // A new salt makes the ring's old groups invalid, once the first checkpoint has committed it.
-    let capacity = meta.ring.capacity.max(config.journal_bytes.next_multiple_of(SECTOR_BYTES));
-    journal.zero(meta.ring.capacity..capacity)?;
+    let found = (header.version, meta.ring);
+    let capacity = grow_ring(&journal, meta.ring.capacity, &config)?;
     meta.ring = Ring { salt: config.random("salt")?, capacity };
     meta.flags.is_backup &= entries.is_empty();
     meta.flags.encrypts = config.encryption_mark.applied_to(meta.flags.encrypts);
 
     let catalog = Arc::new(catalog);
     let last_time = entries.iter().map(|entry| entry.at).fold(meta.time, Timestamp::max);
+    let settings = (config.durability, reserve.clone());
+    let journal = Journal::new(journal, meta.ring, usage, settings, wake_upkeep);
     let keyspace = Arc::new(Keyspace {
         hasher: meta.hash_seed.hasher(config.hash_mask),
         shards,
-        queued_bytes: 0.into(),
+        queued_bytes: Default::default(),
         doubts_expired: 0.into(),
         cap: config.cap,
         encrypts: meta.flags.encrypts,
         clock: StoreClock::new(config.clock.clone(), last_time, saved_lead(&catalog, &entries)?),
-        journal: Journal::new(journal, meta.ring, usage, config.durability, wake_upkeep).into(),
+        journal: journal.into(),
         archive,
         tables: Tables::new(catalog.clone(), config.transaction_bytes_max).into(),
         reserve,
@@ -105,14 +108,29 @@ pub(crate) fn open(
             [meta.time, keyspace.clock.now()].map(|it| keyspace.clock.calendar_time(it));
         telemetry::backup_opened(taken_at, now);
     }
-    let upkeep = Upkeep::new(keyspace.clone(), catalog.clone(), meta, appender, schedule);
-    let store = OpenStore { config, keyspace, catalog, upkeep };
-    recover(&store, &meta, entries)?;
+    let parts = (keyspace.clone(), catalog.clone(), Presence::of(directory, &[JOURNAL, CATALOG]));
+    let upkeep = Upkeep::new(config.clone(), parts, meta, archive_state)?;
+    let store = OpenStore { opening: config.random("opening")?, config, keyspace, catalog, upkeep };
+    recover::recover(&store, &meta, found, entries)?;
     // Only now do both copies of a migrated journal's header name this format.
     let Keyspace { journal, reserve, .. } = &*store.keyspace;
     reserve.cover(|| create::shut_out_format_1(directory, journal.file().store))?;
-    reserve.refill()?;
+    store.upkeep.reclaim_space().and_then(|()| store.upkeep.shrink())?;
+    if reserve.admit().is_err() {
+        telemetry::disk_full();
+    }
     Ok((store, lock))
+}
+
+/// Returns the ring's capacity. On a full disk it stays as it is until a later opening.
+fn grow_ring(journal: &JournalFile, capacity: u64, config: &Config) -> Result<u64> {
+    let wanted = capacity.max(config.journal_bytes.next_multiple_of(SECTOR_BYTES));
+    match journal.zero(capacity..wanted) {
+        Err(error) if error.kind() == ErrorKind::StorageFull && wanted > capacity => {
+            journal.file.resize(HEADERS_BYTES + capacity).and(Ok(capacity))
+        }
+        grown => grown.and(Ok(wanted)),
+    }
 }
 
 fn lock_or_create(directory: &dyn Directory, config: &Config) -> Result<Lock> {
@@ -143,7 +161,7 @@ pub(crate) fn open_journal(directory: &dyn Directory) -> Result<(JournalFile, He
     Ok((JournalFile { file, store: header.store }, header))
 }
 
-/// Opens the catalog, and brings the journal's header up to date with it.
+/// Opens the catalog. Call [`match_catalog`] before its first commit.
 pub(crate) fn open_catalog(
     directory: &dyn Directory,
     config: &Config,
@@ -160,10 +178,19 @@ pub(crate) fn open_catalog(
     )?;
     let meta: Meta = catalog.snapshot()?.meta()?;
     check_same_moment(&journal.file, header, &catalog, meta.commit)?;
-    // The header may be one commit behind, and must not fall further.
-    journal.write_header(meta.commit, meta.ring)?;
-    journal.file.sync()?;
     Ok((catalog, meta))
+}
+
+/// Brings the journal's header up to the catalog's last commit, because it may be one behind and
+/// must not fall further. From here on both files have this release's format.
+pub(crate) fn match_catalog(
+    journal: &JournalFile,
+    catalog: &Catalog,
+    commit: u64,
+    ring: Ring,
+) -> Result<()> {
+    catalog.storage().upgrade();
+    journal.write_header(commit, ring).and_then(|()| journal.file.sync())
 }
 
 /// Checks that the journal and the catalog are of one store and one moment.
@@ -174,9 +201,9 @@ fn check_same_moment(
     commit: u64,
 ) -> Result<()> {
     if catalog.storage().store != header.store {
-        Err(damaged(catalog.path(), "it is from another store than the journal"))
+        Err(damaged(&catalog.path(), "it is from another store than the journal"))
     } else if commit < header.sequence {
-        Err(damaged(catalog.path(), "it is older than the journal"))
+        Err(damaged(&catalog.path(), "it is older than the journal"))
     } else if commit > header.sequence + 1 {
         Err(damaged(journal.path(), "it is older than the store's other files"))
     } else {
@@ -185,58 +212,49 @@ fn check_same_moment(
 }
 
 /// Checks the archive's files, and builds all that memory knows of its records from the directory.
+/// It also adds up the sizes of the catalog's own tables.
 fn load_archive(
     catalog: &Catalog,
-    meta: &Meta,
+    Meta { next_file, records, digests, table_bytes, .. }: &mut Meta,
     archive: &Archive,
     config: &Config,
-) -> Result<(Appender, Schedule, Shards, UsageTable)> {
-    let (mut appender, mut schedule) =
-        (Appender::new(meta.next_file, config.file_bytes_max), Schedule::default());
+) -> Result<(ArchiveState, Shards, UsageTable)> {
+    let mut appender = Appender::new(*next_file, config.file_bytes_max);
+    let (mut schedule, mut files) = (Schedule::default(), Files::default());
     let (mut shards, mut usage) =
-        (ShardLoader::new(config.shards, meta.records), UsageTable::default());
-    let snapshot = catalog.snapshot()?;
-    snapshot.each(Table::Files, &meta.digests, |key, value| {
-        let (number, info): (_, FileInfo) = (FileNumber::from_key(key)?, codec::decode(value)?);
+        (ShardLoader::new(config.shards, *records), UsageTable::default());
+    let (snapshot, mut of_format_2) = (catalog.snapshot()?, BTreeSet::new());
+    let mut each = |table: Table, visit: &mut dyn FnMut(&[u8], &[u8]) -> Result<()>| {
+        snapshot.each(table, digests, |key, value| {
+            table_bytes[table as usize] += row_bytes(key, value);
+            visit(key, value)
+        })
+    };
+    each(Table::Claims, &mut |_, _| Ok(()))?;
+    each(Table::Files, &mut |key, value| {
+        let (number, (mut info, has_waste)) =
+            (FileNumber::from_key(key)?, FileInfo::decode(value)?);
+        if !has_waste {
+            of_format_2.insert(number);
+            info.waste.bytes = info.length;
+        }
         appender.resume(number, info);
         schedule.check_file(number);
+        files.infos.insert(number, info);
         archive.trim(&archive.add(number, info.length))
     })?;
-    snapshot.each(Table::Directory, &meta.digests, |key, value| {
+    each(Table::Directory, &mut |key, value| {
         let row = DirectoryRow::decode(key, value)?;
         schedule.add(&row);
+        // Format 2 did not count the waste, so there it is all that is not live.
+        if let Some(info) = of_format_2.get(&row.start.file).and_then(|it| files.infos.get_mut(it))
+        {
+            info.waste.bytes = info.waste.bytes.saturating_sub(row.live_bytes());
+        }
         for (tenant, used) in row.usage_by_tenant(row.live().inspect(|entry| shards.add(entry))) {
             usage.replace(tenant, Usage::default(), used);
         }
         Ok(())
     })?;
-    Ok((appender, schedule, shards.finish(), usage))
-}
-
-/// Applies the journal's entries, abandons every open claim, and checkpoints. This process holds
-/// the directory's lock, so the claims' owners are dead.
-fn recover(store: &OpenStore, meta: &Meta, entries: Vec<Entry>) -> Result<()> {
-    let (keyspace, mut saved_claims, replayed) = (&store.keyspace, Vec::new(), entries.len());
-    store.catalog.snapshot()?.each(Table::Claims, &meta.digests, |_, value| {
-        let claim: Record = codec::decode(value)?;
-        saved_claims.push(claim.id.clone());
-        keyspace.restore(Some(&Write::Restore(claim)), &[])
-    })?;
-    for entry in entries {
-        keyspace.restore(entry.subject.map(Write::from).as_ref(), &entry.rows)?;
-    }
-    let (claims, now) = (keyspace.open_claims(|_| true), keyspace.clock.now());
-    for abandoned in claims.iter().filter_map(|claim| rules::lapse(claim, now)) {
-        keyspace.restore(Some(&Write::Restore(abandoned)), &[])?;
-    }
-    store.upkeep.checkpoint_recovered(&saved_claims)?;
-
-    let view = store.upkeep.view()?;
-    view.snapshot.each(Table::Rows, &view.meta.digests, |key, value| {
-        let used = tables::usage(key, (key != CLOCK_ROW).then_some(value.len()));
-        keyspace.journal.lock().usage().replace(tables::tenant_prefix(key), Usage::default(), used);
-        Ok(())
-    })?;
-    telemetry::recovered(replayed, claims.len());
-    Ok(())
+    Ok((ArchiveState { appender, schedule, files }, shards.finish(), usage))
 }

@@ -15,7 +15,7 @@ use crate::base::fault::damaged;
 use crate::catalog::{Catalog, Snapshot, Table};
 use crate::format::directory::{DirectoryRow, Kind};
 use crate::format::frame::{FileNumber, Location};
-use crate::format::meta::{FileInfo, Meta};
+use crate::format::meta::{FileInfo, Flags, Meta};
 use crate::fs::{Directory, NamedFile, in_directory};
 use crate::journal::RingImage;
 use crate::open::layout::{self, Contents};
@@ -64,6 +64,7 @@ fn update(
     if has_own_writes || meta.hash_seed != copy.view.meta.hash_seed {
         return Err(not_its_backup(destination));
     }
+    open::match_catalog(&journal, &catalog, meta.commit, meta.ring)?;
     let verified = copy.run(&catalog, &mut meta)?;
     journal.write_header(meta.commit, meta.ring)?;
     journal.file.sync()?;
@@ -81,7 +82,7 @@ fn not_its_backup(destination: &dyn Directory) -> Error {
 
 struct Copy<'a> {
     store: &'a OpenStore,
-    view: View<'a>,
+    view: View,
     now: Timestamp,
     destination: &'a dyn Directory,
     progress: &'a Progress,
@@ -108,13 +109,13 @@ impl<'a> Copy<'a> {
         let (source, old, old_meta) = (&self.view, catalog.snapshot()?, *meta);
         let mut records_done = 0;
         source.snapshot.each(Table::Files, &source.meta.digests, |key, value| {
-            let length = codec::decode::<FileInfo>(value)?.length;
+            let length = FileInfo::decode(value)?.0.length;
             self.copy_file(FileNumber::from_key(key)?, length, &old, &mut records_done)
         })?;
         layout::sync_names(self.destination)?;
 
         let mut verified = Verified::default();
-        (meta.time, meta.flags.encrypts) = (self.now, source.meta.flags.encrypts);
+        (meta.time, meta.flags) = (self.now, Flags { is_backup: true, ..source.meta.flags });
         catalog.commit(meta, |update| {
             for table in Table::ALL {
                 old.each(table, &old_meta.digests, |key, _| {
@@ -131,7 +132,7 @@ impl<'a> Copy<'a> {
                         Table::Files => {
                             closed_file = codec::encode(&FileInfo {
                                 window_end: None,
-                                ..codec::decode(value)?
+                                ..FileInfo::decode(value)?.0
                             });
                             &closed_file
                         }
@@ -162,12 +163,12 @@ impl<'a> Copy<'a> {
         &self,
         number: FileNumber,
         length: u64,
-        old: &Snapshot<'_>,
+        old: &Snapshot,
         records_done: &mut u64,
     ) -> Result<()> {
         let old_info = old.get(Table::Files, &number.to_key())?;
-        let old_length = old_info
-            .map_or(Ok(0), |info| codec::decode(&info).map(|info: FileInfo| info.length))?;
+        let old_length =
+            old_info.map_or(Ok(0), |info| FileInfo::decode(&info).map(|(info, _)| info.length))?;
         let file = NamedFile::open(self.destination, &number.name())?;
         if file.size()? < old_length {
             return Err(damaged(file.path(), "it was truncated or is missing"));
@@ -209,7 +210,7 @@ impl<'a> Copy<'a> {
         let mut bytes = Vec::new();
         read_records(
             self.store,
-            &self.view,
+            self.view.files.get(&row.start.file),
             row,
             |_| true,
             |entry, _, frame| {

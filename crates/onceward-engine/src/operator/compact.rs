@@ -8,10 +8,10 @@ use onceward_core::Result;
 use super::Progress;
 use super::verify::{Item, walk};
 use crate::base::config::{Config, Opening};
+use crate::catalog::{CATALOG, NEW_CATALOG};
 use crate::format::meta::Meta;
 use crate::fs::{Directory, NamedFile};
-use crate::open::layout::{self, CATALOG, NEW_CATALOG};
-use crate::open::{self, Loader};
+use crate::open::{self, Loader, layout};
 
 /// What a compaction did. The sizes leave out the disk reserve.
 #[derive(Clone, Copy, Debug)]
@@ -30,10 +30,10 @@ pub fn compact(
     config: Config,
     progress: &Progress,
 ) -> Result<Compacted> {
-    let config = Config { opening: Opening::Existing, ..config };
+    let config = Config { opening: Opening::Existing, cleans: false, ..config };
     let (store, _lock) = open::open(directory, config, crossbeam_channel::bounded(1).0)?;
     let (journal, bytes_before) = (store.keyspace.journal.file(), store.data_bytes()?);
-    store.upkeep.sweep_all()?;
+    store.upkeep.sweep_all().and_then(|_| store.upkeep.checkpoint_all())?;
     let view = store.upkeep.view()?;
     let write_new_files = || {
         let old = view.meta;
@@ -54,9 +54,10 @@ pub fn compact(
         let _ = layout::remove_leftovers(directory, |number| view.files.contains_key(&number));
     })?;
 
-    layout::rename(directory, NEW_CATALOG, CATALOG)?;
-    journal.write_header(meta.commit, meta.ring)?;
+    // The ring comes first, because the new catalog does not know that it holds erased records.
     journal.zero(0..meta.ring.capacity)?;
+    layout::rename(directory, NEW_CATALOG, CATALOG)?;
+    journal.write_header(meta.commit, meta.ring).and_then(|()| journal.file.sync())?;
     layout::remove_leftovers(directory, |number| {
         number >= view.meta.next_file && !view.files.contains_key(&number)
     })?;

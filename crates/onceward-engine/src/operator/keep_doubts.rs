@@ -21,13 +21,14 @@ pub(crate) fn keep_doubts(store: &OpenStore) -> Result<()> {
     view.snapshot.each(Table::Directory, &view.meta.digests, |key, value| {
         let row = DirectoryRow::decode(key, value)?;
         let expires = |it: &DirectoryEntry| it.kind == Kind::Abandoned && row.expires_at < horizon;
-        let _left = read_records(store, &view, &row, expires, |_, record, _| {
-            let kept = rules::keep_until_settled(&record, now);
-            let Some(kept) = kept.filter(|_| now < record.expires_at()) else { return Ok(()) };
-            keyspace.check_room()?;
-            let mut swap = Swap::new(Expect::Version(record.version), Write::Restore(kept));
-            upkeep.with_room(|| keyspace.swap(&mut swap, None, Thread::Workers)).map(drop)
-        });
+        let _left =
+            read_records(store, view.files.get(&row.start.file), &row, expires, |_, record, _| {
+                let kept = rules::keep_until_settled(&record, now);
+                let Some(kept) = kept.filter(|_| now < record.expires_at()) else { return Ok(()) };
+                keyspace.reserve.admit()?;
+                let mut swap = Swap::new(Expect::Version(record.version), Write::Restore(kept));
+                upkeep.with_room(|| keyspace.swap(&mut swap, None, Thread::Workers)).map(drop)
+            });
         Ok(())
     })?;
     keyspace.journal.drain()

@@ -1,69 +1,70 @@
-//! Paging through the records: the open claims, and then the archive. Each page has its own view.
+//! Paging through the records: the open claims, the other recent keys, and then the archive.
+//!
+//! A listing ends at the directory rows that exist when it reads the recent keys, and a record keeps
+//! its place among those. So each record that stays as it is appears once, however fast others write.
 
 use std::ops::{Bound, ControlFlow};
 
-use onceward_core::{Blob, Cursor, Error, ErrorKind, Page, Record, Result, Scan, codec};
+use onceward_core::{Cursor, Error, ErrorKind, Page, Record, Result, Scan, codec};
+use serde::{Deserialize, Serialize};
 
 use super::verify::read_records;
 use crate::catalog::Table;
-use crate::format::directory::{DirectoryEntry, DirectoryRow, Kind};
 use crate::open::OpenStore;
 use crate::tables::TableRow;
+use crate::upkeep::RowNumber;
 
-const TABLES: [Table; 2] = [Table::Claims, Table::Directory];
-/// Bounds the time of a page that selects little.
-const PAGE_ROWS_MAX: usize = 4096;
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Position {
+    /// The open claims of this shard are next.
+    Claims(usize),
+    /// The directory rows after the first number are, up to the second.
+    Rows(RowNumber, RowNumber),
+}
 
 pub(crate) fn scan(store: &OpenStore, scan: &Scan) -> Result<Page> {
-    // A cursor is a place in `TABLES` and the last key that was read there.
-    let (first_table, mut after) = match &scan.after {
-        None => store.upkeep.checkpoint_all().map(|_| (0, None))?,
-        Some(cursor) => codec::decode::<(usize, Option<Blob>)>(&cursor.0)
-            .map_err(|_| Error::new(ErrorKind::InvalidInput, "the cursor is another store's"))?,
-    };
-    let (view, now) = (store.upkeep.view()?, store.keyspace.clock.now());
-    let (mut page, mut rows, mut bytes) = (Page { records: Vec::new(), now, next: None }, 0, 0);
-    for (number, table) in TABLES.into_iter().enumerate().skip(first_table) {
-        let start = after.take();
-        let bounds = (start.as_deref().map_or(Bound::Unbounded, Bound::Excluded), Bound::Unbounded);
-        view.snapshot.range(table, bounds, |key, value| {
-            let mut offer = |record: Record| {
-                if scan.selects(&record, now) {
-                    bytes += record.usage().bytes;
-                    page.records.push(record);
-                }
-                Ok(())
-            };
-            if table == Table::Claims {
-                offer(codec::decode(value)?)?;
-            } else {
-                let row = DirectoryRow::decode(key, value)?;
-                let wanted = |entry: &DirectoryEntry| {
-                    now < row.expires_at
-                        && scan
-                            .tenant
-                            .as_ref()
-                            .is_none_or(|tenant| tenant.prefix() == row.tenant(entry))
-                        && (!scan.unfinished_only || entry.kind == Kind::Abandoned)
-                };
-                read_records(store, &view, &row, wanted, |_, record, _| offer(record))?;
+    let OpenStore { keyspace, upkeep, opening, .. } = store;
+    let cursor = scan.after.as_ref().map(|cursor| codec::decode::<(u64, Position)>(&cursor.0));
+    let foreign = |_| Error::new(ErrorKind::InvalidInput, "the cursor is another store's");
+    // Positions mean nothing to another opening, which lists everything again.
+    let cursor = cursor.transpose().map_err(foreign)?.filter(|(made_by, _)| made_by == opening);
+    let mut next = Some(cursor.map_or(Position::Claims(0), |(_, position)| position));
+    let (now, mut records, mut bytes) = (keyspace.clock.now(), Vec::new(), 0);
+    let has_room =
+        |records: &[Record], bytes| records.len() < Scan::PAGE_RECORDS && bytes < Scan::PAGE_BYTES;
+    while let Some(Position::Claims(index)) = next.filter(|_| has_room(&records, bytes)) {
+        let claims = keyspace.shards.open_claims_at(index, |claim| scan.selects(claim, now));
+        let (found, position) = match claims {
+            Some(claims) => (claims, Position::Claims(index + 1)),
+            None => {
+                let (recent, last) = upkeep.list_recent(scan)?;
+                (recent, Position::Rows(RowNumber::default(), last))
             }
-            rows += 1;
-            if rows < PAGE_ROWS_MAX
-                && bytes < Scan::PAGE_BYTES
-                && page.records.len() < Scan::PAGE_RECORDS
-            {
-                return Ok(ControlFlow::Continue(()));
-            }
-            page.next =
-                Some(Cursor(codec::encode(&(number, Some(Blob::from(key)))).as_slice().into()));
-            Ok(ControlFlow::Break(()))
-        })?;
-        if page.next.is_some() {
-            break;
-        }
+        };
+        bytes += found.iter().map(|record| record.usage().bytes).sum::<u64>();
+        records.extend(found);
+        next = Some(position);
     }
-    Ok(page)
+    if let Some(Position::Rows(after, last)) = next.filter(|_| has_room(&records, bytes)) {
+        let listed = upkeep.list_rows(scan, (after, last), Scan::PAGE_RECORDS - records.len())?;
+        for (row, file) in &listed.rows {
+            read_records(
+                store,
+                file.as_ref(),
+                row,
+                |_| true,
+                |_, record, _| {
+                    records.extend(Some(record).filter(|record| scan.selects(record, now)));
+                    Ok(())
+                },
+            )?;
+        }
+        next = listed.after.map(|after| Position::Rows(after, last));
+    }
+    // The page shows recent writes, by a record or by the absence of one.
+    keyspace.journal.drain()?;
+    let next = next.map(|position| Cursor(codec::encode(&(opening, position)).as_slice().into()));
+    Ok(Page { records, now, next })
 }
 
 pub(crate) fn scan_rows(store: &OpenStore, after: Option<&TableRow>) -> Result<Vec<TableRow>> {

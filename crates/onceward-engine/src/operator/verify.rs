@@ -3,6 +3,7 @@
 use onceward_core::{Record, Result, codec};
 
 use super::Progress;
+use crate::archive::Pinned;
 use crate::base::fault::damaged;
 use crate::catalog::Table;
 use crate::format::directory::{DirectoryEntry, DirectoryRow, Kind};
@@ -34,17 +35,18 @@ pub(crate) fn verify(store: &OpenStore, progress: &Progress) -> Result<Verified>
 /// Verifies the view, and shows `visit` each record and row.
 pub(super) fn walk(
     store: &OpenStore,
-    view: &View<'_>,
+    view: &View,
     progress: &Progress,
     mut visit: impl FnMut(Item<'_>) -> Result<()>,
 ) -> Result<Verified> {
     let (View { snapshot, meta, .. }, mut verified) = (view, Verified::default());
     snapshot.each(Table::Files, &meta.digests, |_, _| Ok(()))?;
     snapshot.each(Table::Directory, &meta.digests, |key, value| {
+        let row = DirectoryRow::decode(key, value)?;
         read_records(
             store,
-            view,
-            &DirectoryRow::decode(key, value)?,
+            view.files.get(&row.start.file),
+            &row,
             |_| true,
             |entry, record, _| {
                 // A lookup reads every record with the same hash, and fails if two are of one key.
@@ -62,7 +64,7 @@ pub(super) fn walk(
         Ok(())
     })?;
     if verified.records != meta.records {
-        return Err(damaged(store.catalog.path(), "its count of records is wrong"));
+        return Err(damaged(&store.catalog.path(), "its count of records is wrong"));
     }
     snapshot.each(Table::Claims, &meta.digests, |_, value| {
         verified.records += 1;
@@ -79,14 +81,13 @@ pub(super) fn walk(
 /// `visit` the entry, the record and its frame.
 pub(super) fn read_records(
     store: &OpenStore,
-    view: &View<'_>,
+    file: Option<&Pinned>,
     row: &DirectoryRow,
     wanted: impl Fn(&DirectoryEntry) -> bool,
     mut visit: impl FnMut(&DirectoryEntry, Record, &[u8]) -> Result<()>,
 ) -> Result<()> {
     let (archive, entries) =
         (&store.keyspace.archive, row.live().copied().filter(wanted).collect::<Vec<_>>());
-    let file = view.files.get(&row.start.file);
     let file = file
         .ok_or_else(|| archive.damaged(row.start, "is in a file that the catalog does not name"))?;
     archive.read_each(file, &entries, &mut |entry, read| {

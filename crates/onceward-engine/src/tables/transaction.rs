@@ -1,20 +1,24 @@
 //! A transaction reads through three layers: its own writes, the recent ones, and the catalog.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::ops::{Bound, ControlFlow};
+use std::ops::{Bound, ControlFlow, Range};
+use std::sync::atomic::Ordering::Relaxed;
 
 use onceward_core::{
     Blob, Error, ErrorKind, KeyBounds, Result, Row, TenantName, Ticket, Transaction, Usage,
 };
 
-use super::{Tables, key};
-use crate::catalog::Table;
+use super::{Tables, cost_of, key};
+use crate::catalog::{PAGE_BYTES, Table, row_bytes};
 use crate::format::entry::RowWrite;
+use crate::journal::Cost;
 
 const KEY_BYTES_MAX: usize = 1024;
 /// Bounds the memory of one `clear_some`.
 const CLEAR_ROWS: usize = 64;
+/// So many queues can be emptied side by side in one transaction, at no cost for what is gone.
+const EMPTY_SPANS_MAX: usize = 64;
 
 /// Writes to a tenant's tables, with the bytes that they replace and add.
 #[derive(Default)]
@@ -22,6 +26,15 @@ pub(crate) struct RowWrites {
     pub(crate) writes: Vec<RowWrite>,
     pub(crate) old: Usage,
     pub(crate) new: Usage,
+    /// How many of the writes go to a page that an earlier one of them changes anyway.
+    adjacent: u64,
+}
+
+impl RowWrites {
+    pub(crate) fn cost(&self) -> Cost {
+        let cost = cost_of(&self.writes);
+        Cost { rows: cost.rows - self.adjacent, replaced_bytes: self.old.bytes, ..cost }
+    }
 }
 
 struct Written {
@@ -35,6 +48,9 @@ pub(crate) struct OpenTransaction<'a> {
     tenant: &'a TenantName,
     written: BTreeMap<Blob, Written>,
     written_bytes: usize,
+    adjacent: u64,
+    /// For each start of a range that it has read, the key before which that range has no row.
+    empty_spans: RefCell<BTreeMap<Vec<u8>, Vec<u8>>>,
     /// The newest write that it has seen.
     read_ticket: Cell<Ticket>,
     /// A failed read or write fails the commit, even if the closure carries on.
@@ -48,6 +64,8 @@ impl<'a> OpenTransaction<'a> {
             tenant,
             written: BTreeMap::new(),
             written_bytes: 0,
+            adjacent: 0,
+            empty_spans: RefCell::default(),
             read_ticket: Cell::default(),
             failure: OnceCell::new(),
         }
@@ -58,7 +76,7 @@ impl<'a> OpenTransaction<'a> {
         if let Some(failure) = self.failure.into_inner() {
             return Err(failure);
         }
-        let mut rows = RowWrites::default();
+        let mut rows = RowWrites { adjacent: self.adjacent, ..RowWrites::default() };
         for (key, Written { value, replaces }) in self.written {
             rows.old += key::usage(&key, replaces);
             rows.new += key::usage(&key, value.as_ref().map(|value| value.len()));
@@ -111,48 +129,69 @@ impl<'a> OpenTransaction<'a> {
                 format!("the transaction writes over {limit} bytes"),
             ));
         }
+        if write.value.is_some() {
+            self.empty_spans.get_mut().iter_mut().for_each(|(start, end)| {
+                if (start.as_slice()..end.as_slice()).contains(&&*write.key) {
+                    *end = write.key.to_vec();
+                }
+            });
+        }
         self.written.insert(write.key, Written { value: write.value, replaces });
         Ok(())
     }
 
     /// The first `limit` rows from `start` up to `end`, with their stored keys.
     fn rows(&self, (start, end): (Vec<u8>, Vec<u8>), limit: usize) -> Result<Vec<Row>> {
-        if start >= end || limit == 0 {
+        let mut empty_spans = self.empty_spans.borrow_mut();
+        let first = empty_spans.get(&start).unwrap_or(&start);
+        if *first >= end || limit == 0 {
             return Ok(Vec::new());
         }
-        let bounds = (Bound::Included(start.as_slice()), Bound::Excluded(end.as_slice()));
-        let mut newer: BTreeMap<Blob, Option<Blob>> = self
-            .written
-            .range::<[u8], _>(bounds)
-            .map(|(key, written)| (key.clone(), written.value.clone()))
-            .collect();
+        let mut rows = self.committed_rows(first..&end, limit)?;
+        let last = rows.get(limit - 1).map_or(&end, |(key, _)| key);
+        let bounds = (Bound::Included(first.as_slice()), Bound::Excluded(last.as_slice()));
+        let own = self.written.range::<[u8], _>(bounds);
+        let own = own.filter_map(|(key, it)| Some((key.to_vec(), it.value.as_ref()?.to_vec())));
+        let own: Vec<_> = own.take(limit).collect();
+        rows.extend(own);
+        rows.sort();
+        rows.truncate(limit);
+        if empty_spans.len() == EMPTY_SPANS_MAX && !empty_spans.contains_key(&start) {
+            empty_spans.clear();
+        }
+        empty_spans.insert(start, rows.first().map_or(end, |(key, _)| key.clone()));
+        Ok(rows)
+    }
+
+    /// The first `limit` committed rows that this transaction has not written, in order.
+    fn committed_rows(&self, span: Range<&Vec<u8>>, limit: usize) -> Result<Vec<Row>> {
+        let bounds = (Bound::Included(span.start.as_slice()), Bound::Excluded(span.end.as_slice()));
+        let (mut rows, mut newer_keys) = (Vec::<Row>::new(), Vec::new());
         let recent = self.tables.recent.read();
-        let mut wanted = limit;
         for (key, (value, ticket)) in recent.range::<[u8], _>(bounds) {
             self.saw(*ticket);
-            wanted -=
-                usize::from(newer.entry(key.clone()).or_insert_with(|| value.clone()).is_some());
-            if wanted == 0 {
+            newer_keys.push(key.clone());
+            let value = value.as_ref().filter(|_| !self.written.contains_key(key));
+            rows.extend(value.map(|value| (key.to_vec(), value.to_vec())));
+            if rows.len() == limit {
                 break;
             }
         }
         // Under that lock, so that both show the same moment.
         let snapshot = self.tables.catalog.snapshot()?;
         drop(recent);
+        self.tables.passed_rows.fetch_add((newer_keys.len() - rows.len()) as u64, Relaxed);
 
-        let mut rows: Vec<Row> = Vec::new();
+        let (last, mut wanted) = (rows.get(limit - 1).map(|(key, _)| key.clone()), limit);
+        let bounds = (bounds.0, last.as_deref().map_or(bounds.1, Bound::Excluded));
         snapshot.range(Table::Rows, bounds, |key, value| {
-            if !newer.contains_key(key) {
+            let is_replaced = newer_keys.binary_search_by(|newer| (**newer).cmp(key)).is_ok();
+            if !is_replaced && !self.written.contains_key(key) {
                 rows.push((key.to_vec(), value.to_vec()));
+                wanted -= 1;
             }
-            Ok(if rows.len() < limit { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            Ok(if wanted > 0 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
-        rows.extend(
-            newer
-                .into_iter()
-                .filter_map(|(key, value)| Some((key.to_vec(), value?.to_vec())))
-                .take(limit),
-        );
         rows.sort();
         rows.truncate(limit);
         Ok(rows)
@@ -189,6 +228,9 @@ impl Transaction for OpenTransaction<'_> {
                 Written { value: None, replaces: Some(value.len()) },
             );
         }
+        // A purge is how a full disk gets its space back, so it must not be charged a page a row.
+        let bytes: u64 = rows.iter().map(|(key, value)| row_bytes(key, value)).sum();
+        self.adjacent += (rows.len() as u64).saturating_sub(bytes / PAGE_BYTES + 2);
         Ok(rows.len() as u64)
     }
 }

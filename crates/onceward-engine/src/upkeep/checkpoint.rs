@@ -3,13 +3,14 @@
 
 use std::collections::HashMap;
 
-use onceward_core::{Blob, RecordId, Result, Timestamp, codec};
+use onceward_core::{Result, Timestamp, codec};
 
-use super::Schedule;
+use super::State;
 use crate::archive::{Appended, NewRecord, Place};
 use crate::catalog::Snapshot;
 use crate::format::directory::{DirectoryRow, Kind};
 use crate::format::frame::Location;
+use crate::format::meta::Waste;
 use crate::journal::{Change, ChangeNumber, Log, Source};
 use crate::keyspace::Keyspace;
 
@@ -29,8 +30,8 @@ pub(super) struct Changes<'a> {
     open_claims: Vec<usize>,
     /// Removals, and records that have expired already.
     to_drop: Vec<usize>,
-    /// What earlier checkpoints stored for the same keys.
-    replaced_records: Vec<Location>,
+    /// What earlier checkpoints stored for the same keys, and whether it was erased.
+    replaced_records: Vec<(Location, bool)>,
     pub(super) replaced_claims: Vec<&'a [u8]>,
 }
 
@@ -53,12 +54,16 @@ impl<'a> Changes<'a> {
         for (index, change) in changes.iter().enumerate().rev() {
             match change.replaces {
                 Source::Nowhere => {}
-                Source::Archive(location) => sorted.replaced_records.push(location),
+                Source::Archive(location) => {
+                    sorted.replaced_records.push((location, change.erases))
+                }
                 Source::Journal(number) => match log.index_of(number) {
                     Some(earlier) => is_replaced[earlier] = true,
                     None => match saved.remove(&number) {
                         Some(Saved::Claim) => sorted.replaced_claims.push(sorted.id(change)?),
-                        Some(Saved::Archived(location)) => sorted.replaced_records.push(location),
+                        Some(Saved::Archived(location)) => {
+                            sorted.replaced_records.push((location, change.erases))
+                        }
                         None => {}
                     },
                 },
@@ -74,7 +79,6 @@ impl<'a> Changes<'a> {
         }
         sorted.to_archive.reverse();
         sorted.to_archive.sort_by_key(|&index| changes[index].expires_at);
-        sorted.replaced_records.sort_unstable();
         Ok(sorted)
     }
 
@@ -109,20 +113,33 @@ impl<'a> Changes<'a> {
     /// has expired meanwhile has no row.
     pub(super) fn mark_replaced(
         &self,
-        snapshot: &Snapshot<'_>,
-        schedule: &Schedule,
+        snapshot: &Snapshot,
+        State { schedule, files, moved, .. }: &mut State,
     ) -> Result<Vec<DirectoryRow>> {
-        let mut rows: Vec<DirectoryRow> = Vec::new();
-        for &location in &self.replaced_records {
-            let Some(start) = schedule.row_before(location) else { continue };
-            let mut row = rows
-                .pop_if(|row| row.start == start)
-                .map_or_else(|| snapshot.directory_row(start), Ok)?;
-            if let Ok(index) = row.entries.binary_search_by_key(&location, |entry| entry.location) {
-                row.entries[index].kind = Kind::Removed;
+        let mut replaced = self.replaced_records.clone();
+        for (location, _) in &mut replaced {
+            while let Some(copy) = moved.remove(location) {
+                *location = copy;
             }
-            rows.push(row);
         }
+        replaced.sort_unstable();
+        let mut rows: Vec<DirectoryRow> = Vec::new();
+        for (location, has_erased) in replaced {
+            let mut waste = Waste { has_erased, ..Waste::default() };
+            if let Some(start) = schedule.row_before(location) {
+                let mut row = rows
+                    .pop_if(|row| row.start == start)
+                    .map_or_else(|| snapshot.directory_row(start), Ok)?;
+                if let Ok(index) = row.entries.binary_search_by_key(&location, |it| it.location) {
+                    waste.bytes = row.entries[index].frame_bytes.into();
+                    waste.has_earlier_states = row.entries[index].kind == Kind::Abandoned;
+                    row.entries[index].kind = Kind::Removed;
+                }
+                rows.push(row);
+            }
+            files.add_waste(location.file, waste);
+        }
+        rows.iter().for_each(|row| schedule.replace(row.start, row));
         Ok(rows)
     }
 
@@ -153,22 +170,8 @@ impl<'a> Changes<'a> {
                 }
             }
         }
-        for &index in &self.to_drop {
-            let change = &log.changes()[index];
-            let was_newest = keyspace.shards.lock(change.hash).hand_over(
-                change.hash,
-                log.number_of(index),
-                None,
-            );
-            if was_newest && change.kind != Kind::Removed {
-                let usage = change.kind.usage(change.usage_bytes);
-                keyspace.uncount(RecordId::tenant_prefix_in(self.id(change)?), usage);
-                if change.kind == Kind::Abandoned {
-                    let id = Blob::from(self.id(change)?).try_into()?;
-                    keyspace.note_doubt_expired(Some(&id));
-                }
-                freed += 1;
-            }
+        for &index in self.to_drop.iter().filter(|&&index| !log.changes()[index].is_swept) {
+            freed += u64::from(keyspace.free_recent(&log.expired(index)?)?);
         }
         Ok(freed)
     }

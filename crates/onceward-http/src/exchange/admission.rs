@@ -195,6 +195,12 @@ async fn admit(
         Ok(Answer::InDoubt(_) | Answer::OtherType { .. }) => {
             return Err(Problem::outcome_unknown(false));
         }
+        // A webhook's sender reads only the status, and would deliver again after an error.
+        Err(error)
+            if error.kind() == ErrorKind::Erased && settings.protocol == Protocol::Webhook =>
+        {
+            return Ok(Admitted::Replay(Response::new(Bytes::new().into())));
+        }
         Err(error) => {
             return without_the_store(settings, parts, error).map(|it| Admitted::Run(it, body));
         }

@@ -19,6 +19,7 @@ pub(crate) fn refuse(settings: &Settings, problem: &Problem) -> Response<Body> {
         ProblemKind::OutcomeUnknown
             | ProblemKind::ResponseNotStored
             | ProblemKind::ResponseUnreadable
+            | ProblemKind::ResponseErased
     );
     let mut response = match (&settings.protocol, &settings.render) {
         (Protocol::Grpc(_), _) => grpc_status::refusal(problem),

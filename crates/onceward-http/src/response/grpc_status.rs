@@ -57,7 +57,7 @@ pub(crate) fn refusal(problem: &Problem) -> Response<Bytes> {
         InProgress => Code::Aborted,
         KeyReused => Code::FailedPrecondition,
         OutcomeUnknown => Code::Unknown,
-        ResponseNotStored | ResponseUnreadable => Code::DataLoss,
+        ResponseNotStored | ResponseUnreadable | ResponseErased => Code::DataLoss,
         StoreUnavailable | Overloaded => Code::Unavailable,
         BodyUnreadable | Misconfigured | HookFailed => Code::Internal,
     };

@@ -43,6 +43,8 @@ pub enum ProblemKind {
     ResponseNotStored,
     /// The request was carried out, but its stored result is not a response.
     ResponseUnreadable,
+    /// The request was answered before, and that response was erased.
+    ResponseErased,
     /// The tenant or the store is at its quota.
     QuotaExceeded,
     /// The store is down.
@@ -78,6 +80,7 @@ impl ProblemKind {
             Self::ResponseUnreadable => {
                 (server_error, "response-unreadable", "Stored response unreadable")
             }
+            Self::ResponseErased => (S::GONE, "response-erased", "Response erased"),
             Self::QuotaExceeded => (S::TOO_MANY_REQUESTS, "quota-exceeded", "Too many keys"),
             Self::StoreUnavailable => {
                 (unavailable, "store-unavailable", "Idempotency store unavailable")
@@ -161,6 +164,10 @@ impl Problem {
             ErrorKind::QuotaExceeded => Self::temporary(
                 ProblemKind::QuotaExceeded,
                 "No new key is accepted for now. Nothing was done.",
+            ),
+            ErrorKind::Erased => Self::new(
+                ProblemKind::ResponseErased,
+                "This request was answered before, and that response has been erased. Do not send it again.",
             ),
             ErrorKind::TooLarge => Self::new(ProblemKind::InvalidKey, "The key is too long."),
             _ => {

@@ -6,6 +6,7 @@
 pub mod batches;
 pub mod claims;
 pub mod doubt;
+pub mod erasure;
 pub mod moving;
 pub mod records;
 pub mod recovery;
@@ -63,6 +64,9 @@ macro_rules! conformance_tests {
             doubt::a_request_of_another_type_is_neither_replayed_nor_a_mismatch,
             doubt::a_reconciler_takes_only_keys_with_a_stored_request,
             doubt::work_whose_value_cannot_be_stored_runs_once,
+            erasure::an_erased_key_stays_used_until_its_ttl_ends,
+            erasure::a_key_in_doubt_loses_its_values_and_runs_no_step_again,
+            statuses::a_retry_of_an_erased_request_runs_nothing,
             statuses::a_status_that_is_passed_on_leaves_the_key_in_doubt,
             statuses::an_error_while_a_step_is_open_leaves_the_key_in_doubt_with_its_steps,
             statuses::a_key_that_is_turned_away_raises_no_alert_and_ends_no_doubt,

@@ -144,3 +144,13 @@ pub fn nobody_stores_a_result_that_the_keys_reader_cannot_replay(open: Open<'_>)
     }
     assert_eq!(post(&layer(&store), "http", Work::Nothing, 500), (200, None));
 }
+
+pub fn a_retry_of_an_erased_request_runs_nothing(open: Open<'_>) {
+    let store = open(Store::builder());
+    let webhook = IdempotencyLayer::webhook(store.clone(), "shop");
+    for (layer, key, status) in [(layer(&store), "request", 410), (webhook, "event", 200)] {
+        assert_eq!(post(&layer, key, Work::Waits, 201), (201, Some(1)));
+        assert!(store.tenant("shop").unwrap().erase(key).blocking().unwrap());
+        assert_eq!(post(&layer, key, Work::Waits, 201), (status, None));
+    }
+}

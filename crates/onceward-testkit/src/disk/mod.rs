@@ -192,6 +192,7 @@ impl SimDisk {
     fn cut(&self, outcome: &mut dyn FnMut(&mut Rng) -> AfterCut) {
         self.kill();
         let state = &mut *self.0.lock();
+        let free_sectors = state.capacity_sectors.saturating_sub(state.used_sectors());
         state.inodes.iter_mut().for_each(|inode| inode.power_cut(&mut state.rng, outcome));
         for change in
             std::mem::take(&mut state.unsynced_names).into_iter().filter(|_| state.rng.bool())
@@ -211,6 +212,9 @@ impl SimDisk {
                 *inode = Inode::default();
             }
         }
+        // A real file system never reuses blocks whose release a power cut could undo.
+        state.capacity_sectors =
+            state.capacity_sectors.max(state.used_sectors().saturating_add(free_sectors));
     }
 
     /// The names of its files.
@@ -225,6 +229,18 @@ impl SimDisk {
         let mut bytes = vec![0; inode.size];
         inode.read(&mut bytes, 0);
         bytes
+    }
+
+    /// The space that its files take.
+    pub fn used_bytes(&self) -> usize {
+        self.0.lock().used_sectors() * SECTOR
+    }
+
+    /// Whether the journal or an archive file has these bytes in it.
+    pub fn has_in_records(&self, bytes: &[u8]) -> bool {
+        let names = self.names().into_iter();
+        let mut files = names.filter(|name| name == "journal" || name.starts_with("results-"));
+        files.any(|name| memchr::memmem::find(&self.contents(&name), bytes).is_some())
     }
 
     /// Replaces or removes a file behind the store's back.

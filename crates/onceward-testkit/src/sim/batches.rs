@@ -1,4 +1,4 @@
-//! Calls that make several steps: batches, the atomic call, and forgetting.
+//! Calls that make several steps: batches, the atomic call, forgetting and erasing.
 //!
 //! The model takes each at one moment, so no other call falls between its steps. Faults and crashes do.
 
@@ -100,7 +100,11 @@ impl Sim {
             Ok::<_, Error>(result)
         });
         let heard = async {
-            let outcome = match atomic.resume().await? {
+            let atomic = match atomic.resume().await {
+                Ok(atomic) => atomic,
+                Err(error) => return Heard::of_result(&Err(error)).map(Some),
+            };
+            let outcome = match atomic {
                 Atomic::Committed(_) => return Ok(None),
                 Atomic::Completed(stored) => Outcome::Completed(stored),
                 Atomic::Failed(stored) => Outcome::Failed(stored),
@@ -122,7 +126,7 @@ impl Sim {
         let (key, now) = (self.dice.below(self.keys.len()), self.clock.truth.now());
         let (is_finished, moment) = self.keys[key].apply(|state| {
             let status = state.key.view(now).map(|view| view.status());
-            matches!(status, Some(Status::Completed | Status::Failed))
+            matches!(status, Some(Status::Completed | Status::Failed | Status::Erased))
                 .then(|| state.key.resolve(None, now))
         });
         if is_finished.is_some() {
@@ -133,6 +137,21 @@ impl Sim {
                 key,
                 moment,
                 kind: Kind::Deed(true, Box::pin(forgotten)),
+            });
+        }
+    }
+
+    pub(super) fn erase(&mut self) {
+        self.settle_calls();
+        let (key, now) = (self.dice.below(self.keys.len()), self.clock.truth.now());
+        if let (Some(result), moment) = self.keys[key].apply(|state| state.key.erase(now)) {
+            self.keys[key].erased = Some(result);
+            let erase = self.tenant(key).erase(Self::key_name(key));
+            let erased = async { erase.await.map(|is_used| assert!(is_used)) };
+            self.start_read_and_write(Call {
+                key,
+                moment,
+                kind: Kind::Deed(true, Box::pin(erased)),
             });
         }
     }

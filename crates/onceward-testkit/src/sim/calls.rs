@@ -65,7 +65,9 @@ impl Sim {
             8 + self.dice.below(200)
         };
         let length = if self.shape.ring_sectors < 32 { length.min(5_000) } else { length };
-        self.serial.to_le_bytes().into_iter().cycle().take(length).collect()
+        // Spread out, so that no number in a header looks like it.
+        let pattern = self.serial.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        pattern.to_le_bytes().into_iter().cycle().take(length).collect()
     }
 
     pub(super) fn new_ask(&mut self) -> Ask {
@@ -140,6 +142,15 @@ impl Sim {
             self.keys[key].note_plain_success();
         }
         let call = self.poll(Call { key, moment, kind: Kind::Deed(holds, future) });
+        self.keep_unless_refused(call);
+    }
+
+    /// A refusal for lack of room must be known before the model goes on.
+    fn keep_unless_refused(&mut self, mut call: Option<Call>) {
+        if self.shape.disk_fills {
+            self.background(Task::Deferred);
+            call = call.and_then(|call| self.poll(call));
+        }
         self.keep(call);
     }
 
@@ -162,7 +173,7 @@ impl Sim {
             kind: Kind::Deed(holds, Box::pin(async { commit.await.map(drop) })),
         });
         self.background(Task::Deferred);
-        self.keep(call);
+        self.keep_unless_refused(call);
     }
 
     pub(super) fn start_read(&mut self) {
@@ -193,7 +204,7 @@ impl Sim {
         self.background(Task::Deferred);
         self.background(Task::Flush);
         let Poll::Ready(Ok(Some(record))) = poll_once(&mut read) else { return };
-        if record.result().is_none() {
+        if matches!(record.status(), Status::InProgress | Status::Abandoned) {
             let result = self.dice.one_in(2).then(|| self.fresh_bytes());
             let future = self
                 .store()
@@ -202,7 +213,7 @@ impl Sim {
             let call =
                 self.poll(Call { key, moment, kind: Kind::Deed(true, future.into_future()) });
             self.background(Task::Deferred);
-            self.keep(call);
+            self.keep_unless_refused(call);
         }
     }
 
@@ -249,6 +260,14 @@ impl Sim {
             Ok(()) => {
                 history.note_answered(call.moment);
                 self.report.answers += 1;
+            }
+            Err(error)
+                if error.kind() == ErrorKind::StorageFull
+                    && matches!(call.kind, Kind::Deed(..)) =>
+            {
+                history.note_not_committed(call.moment);
+                self.has_refused_owner = true;
+                self.expect_fault(&error);
             }
             Err(error)
                 if matches!(error.kind(), ErrorKind::QuotaExceeded | ErrorKind::StorageFull)
@@ -298,11 +317,12 @@ impl Sim {
 
     fn check(&mut self, key: usize, kind: &mut Kind) -> Poll<Result<()>> {
         match kind {
-            Kind::Claim(owner, expected, future) => poll_once(future).map_ok(|outcome| {
-                assert_eq!(Heard::of(&outcome), *expected, "claim of key {key}");
-                if let Outcome::Claimed(claim) | Outcome::Recovered(claim) = outcome {
+            Kind::Claim(owner, expected, future) => poll_once(future).map(|outcome| {
+                assert_eq!(Heard::of_result(&outcome)?, *expected, "claim of key {key}");
+                if let Ok(Outcome::Claimed(claim) | Outcome::Recovered(claim)) = outcome {
                     self.holders.push(Holder { key, owner: *owner, claim });
                 }
+                Ok(())
             }),
             Kind::Atomic(expected, future) => poll_once(future)
                 .map_ok(|heard| assert_eq!(heard, *expected, "atomic call on key {key}")),

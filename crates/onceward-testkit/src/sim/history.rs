@@ -32,6 +32,8 @@ pub(super) struct History {
     success_at_risk: Option<Moment>,
     /// Whether the store may hold the mark that `forget` leaves, which the model does not show.
     pub(super) may_be_marked: bool,
+    /// The result that was last erased.
+    pub(super) erased: Option<Vec<u8>>,
 }
 
 impl Default for History {
@@ -49,6 +51,7 @@ impl History {
             answered_after_sync: Moment(0),
             success_at_risk: None,
             may_be_marked: false,
+            erased: None,
         }
     }
 
@@ -72,6 +75,10 @@ impl History {
         Moment(
             self.states.iter().position(|(state, _)| state.commits == commits).unwrap_or_default(),
         )
+    }
+
+    pub(super) fn status(&self, now: SystemTime) -> Option<Status> {
+        self.states.last()?.0.key.clone().view(now).map(|view| view.status())
     }
 
     pub(super) fn undo_last(&mut self) {
@@ -113,7 +120,7 @@ impl History {
         &mut self,
         name: &str,
         found: (Option<View>, u64),
-        now: SystemTime,
+        (now, disk_fills): (SystemTime, bool),
     ) -> bool {
         let possible = self.states.iter().enumerate().skip(self.answered.0);
         let mut allowed = Vec::new();
@@ -122,14 +129,21 @@ impl History {
         {
             let mut state = state.clone();
             state.key.restart(now);
+            if let Some(doubt) = found.0.as_ref().filter(|it| it.status() == Status::Abandoned)
+                && disk_fills
+            {
+                state.key.abandon_again(doubt);
+            }
             allowed.push((state.key.view(now), state.commits));
             if allowed.last() == Some(&found) {
                 let status = found.0.as_ref().map(View::status);
-                let is_finished = matches!(status, Some(Status::Completed | Status::Failed));
+                let is_finished =
+                    matches!(status, Some(Status::Completed | Status::Failed | Status::Erased));
                 let may_be_marked = self.may_be_marked && !is_finished;
                 let has_lost_success = self.success_at_risk > Some(Moment(index));
                 state.unsynced_success = None;
-                *self = Self { may_be_marked, ..Self::starting_with(state) };
+                let erased = self.erased.take().filter(|_| status == Some(Status::Erased));
+                *self = Self { may_be_marked, erased, ..Self::starting_with(state) };
                 return has_lost_success;
             }
         }

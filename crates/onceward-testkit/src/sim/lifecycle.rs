@@ -8,8 +8,9 @@ use onceward_engine::{Config, Durability, Task, Threads};
 use super::calls::{RESULT_BYTES_MAX, STORE_TTL, count};
 use super::history::History;
 use super::{Sim, TENANTS};
+use crate::damage::finish;
 use crate::model::{ABANDONED_TTL, View};
-use crate::small_config;
+use crate::{claimed, fingerprint, small_config};
 
 type Found = (Option<View>, u64);
 
@@ -17,7 +18,7 @@ impl Sim {
     pub(super) fn crash(&mut self) {
         if self.dice.one_in(2) {
             self.plan_fault(12);
-            let task = self.dice.pick(&[Task::Flush, Task::Checkpoint, Task::Sweep]);
+            let task = self.dice.pick(&[Task::Flush, Task::Checkpoint, Task::Sweep, Task::Clean]);
             self.background(task);
             self.collect_answers();
         }
@@ -33,14 +34,17 @@ impl Sim {
             for holder in std::mem::take(&mut self.holders) {
                 holder.vanish(&mut self.keys, now);
             }
+            self.neighbours_claims.clear();
             self.background(Task::Deferred);
             self.store = None;
         } else {
             self.disk.kill();
             self.calls.clear();
             self.holders.clear();
+            self.neighbours_claims.clear();
             self.background_of_the_dead();
         }
+        self.has_refused_owner = false;
         self.clock.truth.advance(Duration::from_secs(self.dice.pick(&[0, 0, 1, 40])));
         self.reopen(true);
     }
@@ -87,15 +91,13 @@ impl Sim {
                     self.disk.kill();
                     self.store = None;
                     self.end_process();
-                    if error.kind() == onceward::ErrorKind::StorageFull {
-                        self.disk.set_free_bytes(None);
-                    }
                 }
             }
         };
         let now = self.clock.truth.now();
         for (key, found) in found.into_iter().enumerate() {
-            let has_lost_success = self.keys[key].recover(&key.to_string(), found, now);
+            let has_lost_success =
+                self.keys[key].recover(&key.to_string(), found, (now, self.shape.disk_fills));
             self.report.successes_lost += u64::from(has_lost_success);
         }
     }
@@ -143,7 +145,7 @@ impl Sim {
                 "a transaction was torn"
             );
             let usage = tenant.usage().blocking()?;
-            assert_eq!(usage.open_claims, 0);
+            assert!(usage.open_claims == 0 || self.shape.disk_fills);
             assert!(
                 usage.keys >= own().filter(|(view, _)| view.is_some()).count() as u64,
                 "usage is too low"
@@ -152,7 +154,8 @@ impl Sim {
         Ok(found)
     }
 
-    /// With everything expired and swept, only the tables' rows may be left on the books.
+    /// With everything expired and swept, only the tables' rows may be left on the books. Then the
+    /// store must take a claim again.
     pub(super) fn finish(&mut self) {
         self.crash();
         // An opening survives a halt in its last write if that looks like a full disk.
@@ -174,7 +177,7 @@ impl Sim {
             "{verified:?}"
         );
         let stats = self.store().stats().blocking().expect("no faults are left");
-        assert_eq!(stats.keys_in_doubt, 0);
+        assert_eq!((stats.keys_in_doubt, stats.pending_erasures), (0, 0));
         assert!(
             !self.disk.names().iter().any(|name| name.starts_with("results-")),
             "a file outlived its records"
@@ -191,5 +194,8 @@ impl Sim {
             let usage = tenant.usage().blocking().expect("no faults are left");
             assert_eq!((usage.keys, usage.bytes, usage.open_claims), (0, row_bytes as u64, 0));
         }
+        self.store().health().blocking().expect("no faults are left");
+        let claim = claimed(finish(self.store(), self.tenant(0).claim("last", fingerprint())));
+        finish(self.store(), claim.complete("stored")).expect("no faults are left");
     }
 }

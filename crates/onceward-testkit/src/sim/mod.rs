@@ -7,13 +7,14 @@ mod batches;
 mod calls;
 mod history;
 mod lifecycle;
+mod neighbour;
 mod wall_clock;
 
 use std::sync::Arc;
 
 use calls::{Call, Holder};
 use history::History;
-use onceward::{Store, Tenant};
+use onceward::{Claim, ErrorKind, Status, Store, Tenant};
 use onceward_engine::{Durability, Task};
 use wall_clock::Leads;
 
@@ -59,6 +60,10 @@ pub struct Report {
     pub refusals: u64,
     pub checkpoints: u64,
     pub sweeps_that_freed: u64,
+    /// How often an erased result was looked for in the files after its pass.
+    pub erasures_checked: u64,
+    /// Calls of a neighbour that writes many rows and large claims, refused by a full disk.
+    pub neighbour_refusals: u64,
     /// How often the journal's ring went round within one opening.
     pub laps: u64,
     pub io_operations: u64,
@@ -77,6 +82,8 @@ impl std::ops::AddAssign for Report {
         self.refusals += other.refusals;
         self.checkpoints += other.checkpoints;
         self.sweeps_that_freed += other.sweeps_that_freed;
+        self.erasures_checked += other.erasures_checked;
+        self.neighbour_refusals += other.neighbour_refusals;
         self.laps += other.laps;
         self.io_operations += other.io_operations;
         self.trace ^= other.trace;
@@ -108,7 +115,10 @@ struct Sim {
     store: Option<Store>,
     keys: Vec<History>,
     holders: Vec<Holder>,
+    neighbours_claims: Vec<Claim>,
     calls: Vec<Call>,
+    /// The model cannot follow a write that a full disk refuses to an owner, so the process then ends.
+    has_refused_owner: bool,
     serial: u64,
     /// The disk's count of faults when the store was opened.
     faults_at_open: u64,
@@ -158,7 +168,9 @@ pub fn run(mut dice: Dice, steps: usize, faults: Faults) -> Report {
         store: None,
         keys: (0..shape.keys).map(|_| History::default()).collect(),
         holders: Vec::new(),
+        neighbours_claims: Vec::new(),
         calls: Vec::new(),
+        has_refused_owner: false,
         serial: 0,
         faults_at_open: 0,
         report: Report::default(),
@@ -203,6 +215,8 @@ impl Sim {
 
     fn expect_fault(&self, error: &onceward::Error) {
         assert!(self.disk.faults() > self.faults_at_open, "an error without a fault: {error:?}");
+        let is_refusal = self.store.is_some() && !error.store_stopped();
+        assert!(error.kind() != ErrorKind::StorageFull || is_refusal, "the reserve was too small");
     }
 
     fn step(&mut self) {
@@ -216,10 +230,13 @@ impl Sim {
             24..44 => self.start_deed(),
             44 => self.complete_many(),
             45 => self.forget(),
-            46..52 => self.start_read(),
+            46 => self.erase(),
+            47 | 48 if self.shape.disk_fills => self.neighbour_writes(),
+            47..52 => self.start_read(),
             52..54 => self.cancel_call(),
             54..55 => self.resolve(),
-            55..68 => self.collect_answers(),
+            55 | 56 => _ = self.background(Task::Clean),
+            57..68 => self.collect_answers(),
             68..82 => {
                 self.background(Task::Flush);
                 self.collect_answers();
@@ -233,7 +250,9 @@ impl Sim {
             _ => self.meddle(),
         }
         let health = self.store().health().blocking();
-        if self.disk.is_halted() || health.is_err_and(|error| error.store_stopped()) {
+        if self.has_refused_owner {
+            self.crash();
+        } else if self.disk.is_halted() || health.is_err_and(|error| error.store_stopped()) {
             // Callers carry on for a moment, as they would.
             self.start_deed();
             self.crash();
@@ -245,8 +264,23 @@ impl Sim {
         let before = keys(self);
         if self.background(Task::Sweep) {
             self.leads.note_saved();
+            self.check_erasures();
         }
         self.report.sweeps_that_freed += u64::from(keys(self) < before);
+    }
+
+    fn check_erasures(&mut self) {
+        let pending = self.store().stats().blocking().map(|stats| stats.pending_erasures);
+        // In relaxed mode the ring can hold a lost write, which nothing has erased.
+        if pending.ok() != Some(0) || matches!(self.shape.durability, Durability::Relaxed(_)) {
+            return;
+        }
+        let now = self.clock.truth.now();
+        for history in self.keys.iter_mut().filter(|it| it.status(now) == Some(Status::Erased)) {
+            let Some(result) = history.erased.take() else { continue };
+            assert!(!self.disk.has_in_records(&result[..8]), "an erased result is on the disk");
+            self.report.erasures_checked += 1;
+        }
     }
 
     fn seal(&mut self) {

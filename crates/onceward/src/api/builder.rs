@@ -230,8 +230,9 @@ impl Builder {
         Self { allows_network_file_system: true, ..self }
     }
 
-    /// Disk space set aside so that open claims can complete when the disk is full. The default,
-    /// 16 MiB at the default limits, covers 4 MiB of results beyond a full journal.
+    /// Disk space set aside so that open claims can complete when the disk is full. A quarter of
+    /// it is kept for their results. The default is 16 MiB at the default limits. It grows for as long
+    /// as large writes wait for their checkpoint.
     pub fn disk_reserve_bytes(self, bytes: u64) -> Self {
         Self { reserve_bytes: Some(bytes), ..self }
     }

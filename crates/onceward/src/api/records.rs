@@ -134,10 +134,40 @@ impl Tenant {
         })
     }
 
+    /// Removes a key's result, and keeps the key used until its TTL ends. A retry then gets
+    /// [`Erased`](crate::ErrorKind::Erased), and never runs the work. Returns whether the key is in use.
+    ///
+    /// A key in doubt loses its stored request and its steps' values, and stays in doubt. No step that
+    /// has ended runs again, so a handler that needs its value cannot finish such a key: resolve it.
+    /// The fingerprint, the label and your own recovery point stay.
+    ///
+    /// On an embedded store the bytes leave the journal and the archive in the background, as
+    /// [`Stats::pending_erasures`](crate::Stats::pending_erasures) shows.
+    ///
+    /// ```
+    /// use onceward::{ErrorKind, Fingerprint, Outcome, Store};
+    ///
+    /// let tenant = Store::in_memory()?.tenant("shop")?;
+    /// let claim = || tenant.claim("order-1", Fingerprint::of("pay")).blocking();
+    /// let Outcome::Claimed(first) = claim()? else { panic!("the key is new") };
+    /// first.complete("Ada Lovelace paid").blocking()?;
+    ///
+    /// assert!(tenant.erase("order-1").blocking()?);
+    /// assert_eq!(claim().unwrap_err().kind(), ErrorKind::Erased);
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Conflict`](crate::ErrorKind::Conflict) while an owner is at work on the key.
+    pub fn erase(&self, key: impl AsRef<[u8]>) -> Op<bool> {
+        let (store, id) = (self.store.clone(), self.id(key.as_ref()));
+        Op::new(|caller| async move { store.erase(&id?, caller).await })
+    }
+
     /// Removes the tenant's records and table rows, in paced steps. Its keys are new again afterwards.
     ///
-    /// Stop the tenant's traffic first. The bytes stay in the files until their neighbours have
-    /// expired, or until the store is compacted.
+    /// Stop the tenant's traffic first. The results' bytes leave the disk as after
+    /// [`erase`](Self::erase). Those of table rows stay until the store is compacted.
     pub fn purge(&self) -> Op<Purged> {
         self.store.purge(&self.name)
     }

@@ -70,6 +70,9 @@ impl Store {
 
     /// Frees the memory and disk of expired records now, and counts them. Records are freed in
     /// batches, so one may wait for neighbours that expire within 1% of its TTL, or a second.
+    ///
+    /// An embedded store also finishes its [erasures](crate::Tenant::erase), and rewrites files that
+    /// are mostly dead, without the pauses that it makes for both in the background.
     pub fn sweep(&self) -> Op<u64> {
         let store = self.clone();
         Op::new(|_| async move { store.0.backend.sweep().await })

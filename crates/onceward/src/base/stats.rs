@@ -41,7 +41,7 @@ pub struct Stats {
     pub claimed: u64,
     /// Claims that took over from a vanished owner.
     pub recovered: u64,
-    /// Claims answered with a stored result, completed or failed.
+    /// Claims answered with a stored result, completed or failed, or told that it was erased.
     pub replayed: u64,
     /// Claims that found an owner at work.
     pub in_progress: u64,
@@ -75,6 +75,9 @@ pub struct Stats {
     pub checkpoint_lag_bytes: u64,
     /// How long the oldest expired records have waited for a sweep.
     pub sweep_lag: Duration,
+    /// Erased, forgotten and purged records whose bytes may still be in the journal or the archive.
+    /// All that earlier openings left count as one.
+    pub pending_erasures: u64,
     /// How far the wall clock has stepped ahead since the store was opened. No key expires early
     /// because of it, but until the next opening, reads of single keys show times so much earlier.
     pub clock_lag: Duration,
@@ -108,6 +111,7 @@ impl Stats {
             checkpoints: engine.checkpoints,
             checkpoint_lag_bytes: engine.checkpoint_lag_bytes,
             sweep_lag: engine.sweep_lag,
+            pending_erasures: engine.pending_erasures,
             clock_lag: engine.clock_lag,
         }
     }

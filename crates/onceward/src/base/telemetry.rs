@@ -98,6 +98,7 @@ pub(crate) fn set_gauges(stats: &Stats) {
         ("onceward_duplicate_share", stats.duplicate_share()),
         ("onceward_checkpoint_lag_bytes", stats.checkpoint_lag_bytes as f64),
         ("onceward_sweep_lag_seconds", stats.sweep_lag.as_secs_f64()),
+        ("onceward_pending_erasures", stats.pending_erasures as f64),
         ("onceward_clock_lag_seconds", stats.clock_lag.as_secs_f64()),
         ("onceward_synced", u8::from(stats.synced).into()),
     ] {

@@ -21,8 +21,6 @@ use crate::state::waiters::Waiter;
 
 /// A shared backend must renew all of a batch's leases for as long as its handler runs.
 const ITEMS_MAX: usize = 20_000;
-/// On a shared backend each write has a time-out, so only this many are sent at once.
-const SHARED_WINDOW: usize = 1024;
 
 /// Collects a batch, and stops reading one that is too large.
 pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
@@ -30,11 +28,6 @@ pub(crate) fn collect<T>(items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
     let too_large =
         || Error::new(ErrorKind::TooLarge, format!("a batch may have {ITEMS_MAX} items"));
     if items.len() <= ITEMS_MAX { Ok(items) } else { Err(too_large()) }
-}
-
-/// How many swaps are sent at once.
-pub(super) fn window(store: &StoreState) -> usize {
-    if store.keep_alive.is_some() { SHARED_WINDOW } else { ITEMS_MAX }
 }
 
 #[derive(Clone, Copy)]
@@ -130,19 +123,19 @@ impl Items<'_> {
         (firsts, repeats)
     }
 
-    /// Answers the items in `order`, a window at a time.
+    /// Answers the items in `order`.
     ///
     /// While it waits for a key it holds none that comes later, as with locks that are taken in one
-    /// order. After a wait the window starts small and doubles, so that little is claimed in vain.
+    /// order. After a wait it asks for one key, and then for twice as many each time, so that little is claimed in vain.
     async fn decide(&mut self, order: &[usize], mut waiter: Option<&mut Waiter>) {
-        let (mut start, mut width) = (0, window(self.store));
+        let (mut start, mut width) = (0, ITEMS_MAX);
         while start < order.len() {
             let end = order.len().min(start + width);
             let held = self.decide_until_held(order, start..end, waiter.as_deref()).await;
             if let (Some(waiter), Some(answer)) = (&mut waiter, &self.answers[order[start]]) {
                 waiter.leave_key(answer.as_ref().is_ok_and(Answer::is_replay));
             }
-            (start, width) = (end, window(self.store).min(2 * width));
+            (start, width) = (end, ITEMS_MAX.min(2 * width));
             if let (Some(Held { place, record }), Some(waiter)) = (held, &mut waiter) {
                 self.release(&order[place..end]).await;
                 waiter.wait(&record).await;
@@ -162,9 +155,11 @@ impl Items<'_> {
             places.filter(|&it| self.answers[order[it]].is_none()).collect();
         let mut held = None::<Held>;
         while !unanswered.is_empty() {
+            self.store.room_for_window().await;
             let has_waited = waiter.is_some_and(|waiter| waiter.has_waited);
             let mut sent = self.send(unanswered.iter().map(|&place| order[place]), has_waited);
-            let may_wait = waiter.is_some_and(Waiter::has_time);
+            let (may_wait, unsent) =
+                (waiter.is_some_and(Waiter::has_time), unanswered.split_off(sent.len()));
             for (place, sent) in std::mem::take(&mut unanswered).into_iter().zip(&mut sent) {
                 let reply = sent.reply(self.store).await;
                 let Some(pending) = &mut self.pending[order[place]] else { continue };
@@ -177,29 +172,30 @@ impl Items<'_> {
                     Todo::Swap | Todo::Wait(_) => pending.machine.start_over(),
                 }
             }
+            for place in unsent {
+                match &mut self.pending[order[place]] {
+                    Some(pending) if held.as_ref().is_some_and(|held| place > held.place) => {
+                        pending.machine.start_over();
+                    }
+                    _ => unanswered.push(place),
+                }
+            }
         }
         held
     }
 
-    /// Sends the next swap of each of these items in one call.
-    fn send(
-        &mut self,
-        indexes: impl ExactSizeIterator<Item = usize>,
-        has_waited: bool,
-    ) -> Vec<Sent> {
-        let (mut swaps, mut refused) = (Vec::with_capacity(indexes.len()), Vec::new());
-        for index in indexes {
-            let Some(pending) = &mut self.pending[index] else { continue };
-            match pending.enter() {
-                Ok(()) => swaps.push(pending.swap()),
-                Err(refusal) => {
-                    refused.push(pending.while_closing(refusal, has_waited, self.caller))
-                }
-            }
-        }
+    /// Sends the next swap of as many of these items as fit in a window.
+    fn send(&mut self, indexes: impl Iterator<Item = usize>, has_waited: bool) -> Vec<Sent> {
+        let mut refused = Vec::new();
+        let swaps = indexes.filter_map(|index| {
+            let pending = self.pending[index].as_mut()?;
+            let Err(refusal) = pending.enter() else { return Some(pending.swap()) };
+            refused.push(pending.while_closing(refusal, has_waited, self.caller));
+            None
+        });
         // The replies must be in the order of the items. They are, because a store that has refused
         // one item for closing refuses all later ones.
-        let mut sent = self.store.send_all(swaps, self.caller);
+        let mut sent = self.store.send_window(swaps, self.caller);
         sent.append(&mut refused);
         sent
     }

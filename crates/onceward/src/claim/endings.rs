@@ -9,7 +9,6 @@ use onceward_core::{BoxFuture, Caller, Result};
 use crate::base::executor::{block_on, is_yield_due};
 use crate::base::op::{Op, Start};
 use crate::base::reentry::refuse_reentry;
-use crate::claim::batch::window;
 use crate::claim::guard::Claim;
 use crate::state::sent::Sent;
 use crate::state::store::StoreState;
@@ -101,14 +100,15 @@ pub(crate) async fn end_all(
     let (mut answers, mut unsent) =
         (Vec::with_capacity(endings.len()), Unsent(endings.into_iter()));
     while unsent.0.len() > 0 {
-        let mut swaps = Vec::with_capacity(unsent.0.len().min(window(store)));
-        let start = |(claim, action): (Claim, Result<Action>)| {
+        store.room_for_window().await;
+        let mut claims = Vec::with_capacity(unsent.0.len());
+        let swaps = unsent.0.by_ref().filter_map(|(claim, action)| {
             let has_result = has_result(&action);
-            let error = action.map(|action| swaps.push(claim.ownership().last_swap(action))).err();
-            (claim, has_result, error)
-        };
-        let claims: Vec<_> = unsent.0.by_ref().take(window(store)).map(start).collect();
-        let mut sent = store.send_all(swaps, caller);
+            let swap = action.map(|action| claim.ownership().last_swap(action));
+            claims.push((claim, has_result, swap.as_ref().err().cloned()));
+            swap.ok()
+        });
+        let mut sent = store.send_window(swaps, caller);
         let mut sent = sent.iter_mut();
         for (claim, has_result, error) in claims {
             let swapped = match error {

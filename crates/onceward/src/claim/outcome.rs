@@ -2,8 +2,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use onceward_core::Timestamp;
 use onceward_core::rules::{Request, Verdict};
+use onceward_core::{Error, ErrorKind, Result, Timestamp};
 
 use crate::base::stats::Counted;
 use crate::claim::guard::Claim;
@@ -113,16 +113,21 @@ impl Answer {
         (stored, plain): (Option<Arc<onceward_core::Record>>, Arc<onceward_core::Record>),
         now: Timestamp,
         request: &Request,
-    ) -> Self {
-        Self::Outcome(match verdict {
+    ) -> Result<Self> {
+        Ok(Self::Outcome(match verdict {
+            Verdict::Erased => {
+                let message =
+                    format!("the work of {:?} has ended, and its result was erased", plain.id);
+                return Err(Error::new(ErrorKind::Erased, message));
+            }
             Verdict::InDoubt | Verdict::Available => {
                 let inner = stored.unwrap_or_else(|| plain.clone());
-                return Self::InDoubt(Record { inner, plain: Some(plain), read_at: now });
+                return Ok(Self::InDoubt(Record { inner, plain: Some(plain), read_at: now }));
             }
             Verdict::OtherType => {
                 let this = request.extras.as_ref().and_then(|it| it.request_type.clone());
                 let first = plain.request_type().unwrap_or_default().into();
-                return Self::OtherType { first, this: this.unwrap_or_default() };
+                return Ok(Self::OtherType { first, this: this.unwrap_or_default() });
             }
             Verdict::Busy => Outcome::InProgress(Busy::new(&plain, now)),
             Verdict::Mismatch => Outcome::Mismatch(Mismatch {
@@ -131,7 +136,7 @@ impl Answer {
             }),
             Verdict::Completed => Outcome::Completed(Stored(plain)),
             Verdict::Failed => Outcome::Failed(Stored(plain)),
-        })
+        }))
     }
 
     /// The claim, if the caller got the key.

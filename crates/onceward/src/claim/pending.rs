@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use onceward_core::rules::Action;
 use onceward_core::{
-    Caller, ClaimMachine, Error, IdHash, Next, Reply, Result, Seen, Swap, Swapped, Timestamp,
-    Write, ready,
+    Caller, ClaimMachine, Error, ErrorKind, IdHash, Next, Reply, Result, Seen, Swap, Swapped,
+    Timestamp, Write, ready,
 };
 
 use crate::base::stats::Counted;
@@ -69,6 +69,7 @@ impl PendingClaim {
             write: Write::Put(self.machine.proposal()),
             quota,
             may_be_unsynced: false,
+            has_waited_for_room: false,
             hash,
         }
     }
@@ -107,7 +108,7 @@ impl PendingClaim {
             Next::Wait(held) => Todo::Wait(held),
             Next::Answer(verdict, record, now) => {
                 let request = &self.machine.request;
-                Todo::Answer(Ok(Answer::of(verdict, (encrypted, record), now, request)))
+                Todo::Answer(Answer::of(verdict, (encrypted, record), now, request))
             }
         };
         self.leave();
@@ -156,8 +157,12 @@ impl PendingClaim {
 
     #[inline]
     pub(crate) fn count(&self, answer: &Result<Answer>) {
-        let counted = answer.as_ref().map_or(Counted::ClaimError, Answer::counted);
-        self.store.counters.note_claim(counted, &self.machine.request.id, answer.as_ref().err());
+        let (counted, error) = match answer {
+            Ok(answer) => (answer.counted(), None),
+            Err(error) if error.kind() == ErrorKind::Erased => (Counted::Replayed, None),
+            Err(error) => (Counted::ClaimError, Some(error)),
+        };
+        self.store.counters.note_claim(counted, &self.machine.request.id, error);
     }
 
     /// Undoes a claim that nobody will hear of, because its future was dropped or its reply lost.

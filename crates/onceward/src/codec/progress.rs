@@ -131,6 +131,14 @@ impl History {
         tries
     }
 
+    /// The same steps without their values and errors. None that has ended runs again for that.
+    pub(crate) fn without_text(mut self) -> Self {
+        for step in &mut self.steps {
+            step.ending = step.ending.as_ref().map(Ending::without_text);
+        }
+        self
+    }
+
     /// They led to no effect, so the next attempt may start again at the first try.
     pub(crate) fn drop_last_retries_that_did_nothing(&mut self) {
         let did_nothing = |step: &Step| matches!(step.ending, Some(Ending::NothingHappened(_)));

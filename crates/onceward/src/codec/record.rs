@@ -36,6 +36,8 @@ pub enum Status {
     TurnedAway,
     /// The key was [forgotten](crate::Tenant::forget), and is new. Only an export shows this.
     Forgotten,
+    /// The work succeeded or was refused for good, and its result was [erased](crate::Tenant::erase).
+    Erased,
 }
 
 /// What is known of a step.
@@ -114,6 +116,7 @@ impl Record {
             State::Failed(_) => Status::Failed,
             State::TurnedAway(_) => Status::TurnedAway,
             State::Forgotten => Status::Forgotten,
+            State::Erased => Status::Erased,
         }
     }
 

@@ -11,7 +11,7 @@ impl StoreState {
         if record.state == State::Forgotten {
             return Ok(false);
         }
-        if record.result().is_none() {
+        if !record.is_finished() {
             return conflict("is not finished, so it may yet take effect: resolve it instead");
         }
         let mark = rules::forget(record, Version::first(self.mint_token()));

@@ -93,11 +93,11 @@ impl StoreState {
                 };
                 let inserts = window.iter().map(|it| put(it, Expect::Vacant)).collect();
                 let mut replacements = Vec::new();
-                for (record, mut insert) in
-                    window.iter().zip(store.send_all(inserts, Caller::Async))
+                for (record, swapped) in
+                    window.iter().zip(store.swap_all(inserts, Caller::Async).await?)
                 {
                     imported.not_decrypted += u64::from(record.encrypted_with().is_some());
-                    match insert.reply(&store).await? {
+                    match swapped {
                         Swapped::Applied(now) if record.expires_at() <= now => {
                             imported.expired += 1
                         }
@@ -112,8 +112,7 @@ impl StoreState {
                         }
                     }
                 }
-                for mut replacement in store.send_all(replacements, Caller::Async) {
-                    let swapped = replacement.reply(&store).await?;
+                for swapped in store.swap_all(replacements, Caller::Async).await? {
                     let replaced = u64::from(matches!(swapped, Swapped::Applied(_)));
                     imported.inserted += replaced;
                     imported.replaced += replaced;
@@ -141,7 +140,7 @@ impl StoreState {
         let (one, other) = (found.created(), record.created());
         let is_same_work = found.fingerprint == record.fingerprint
             && one.since(other).max(other.since(one)) <= CREATION_TIME_ERROR;
-        let is_later = record.result().is_some() || record.written_at > found.written_at;
+        let is_later = record.is_finished() || record.written_at > found.written_at;
         is_copy && is_same_work && is_later && found.attempt <= record.attempt
     }
 

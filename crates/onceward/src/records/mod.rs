@@ -1,5 +1,6 @@
 //! Records as an operator works on them: listing, resolving, purging and moving.
 
+mod erase;
 mod forget;
 pub(crate) mod import;
 pub(crate) mod import_rows;

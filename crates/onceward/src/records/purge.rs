@@ -19,7 +19,7 @@ struct Pace(Option<Instant>);
 impl Pace {
     async fn pause(&mut self, store: &StoreState) {
         // A store in memory has no disk to share, and its calls must not depend on real time.
-        let is_in_memory = store.engine().is_ok_and(|engine| engine.threads() == Threads::Callers);
+        let is_in_memory = store.engine().is_ok_and(|engine| engine.threads() != Threads::Own);
         if let Some(began) = self.0.filter(|_| !is_in_memory) {
             with_contained_waker(delay(began.elapsed())).await;
         }
@@ -54,9 +54,9 @@ impl StoreState {
                         let removal = Write::Remove(record.inner.id.clone());
                         Swap::new(Expect::Version(record.inner.version), removal)
                     };
-                    for mut removal in store.send_all(records.iter().map(remove).collect(), caller)
+                    for swapped in
+                        store.swap_all(records.iter().map(remove).collect(), caller).await?
                     {
-                        let swapped = removal.reply(&store).await?;
                         purged.records += u64::from(matches!(swapped, Swapped::Applied(_)));
                     }
                 }

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use onceward_core::{Blob, Error, Result};
+use onceward_core::{Blob, Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 
 use crate::claim::outcome::{Busy, Mismatch};
@@ -83,15 +83,16 @@ pub enum RunError<T> {
         /// Why it was not stored.
         error: Error,
     },
-    /// The store failed or refused, or the stored value no longer decodes.
+    /// The store failed or refused, or the stored value no longer decodes or was erased.
     Store(Error),
 }
 
 impl<T> RunError<T> {
-    /// Whether the work came to its end all the same: it was refused for good, or only storing its
-    /// outcome failed. A consumer acknowledges such a message.
+    /// Whether the work came to its end all the same: it was refused for good, only storing its
+    /// outcome failed, or that was erased. A consumer acknowledges such a message.
     pub fn is_done(&self) -> bool {
         matches!(self, Self::Refused(_) | Self::NotStored { .. } | Self::RefusalNotStored { .. })
+            || matches!(self, Self::Store(error) if error.kind() == ErrorKind::Erased)
     }
 }
 

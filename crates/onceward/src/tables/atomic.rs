@@ -21,6 +21,7 @@ use crate::codec::record::Record;
 use crate::state::store::StoreState;
 use crate::state::waiters::Waiter;
 use crate::tables::commit::{Commit, CommitKey, Committed, Started};
+use crate::tables::thread::IfDropped;
 use crate::tables::transaction::Transaction;
 
 /// The answer to [`ClaimOp::atomically`].
@@ -45,7 +46,8 @@ impl ClaimOp {
     /// two, and a crash leaves all or nothing, so the key is never in doubt.
     ///
     /// The closure's whole effect must be in the tables. If it fails or panics, the key stays as it
-    /// was. The rules for closures and the errors are those of `complete_with`, and of a claim.
+    /// was, as it does if the call is dropped before the closure's turn. The rules for closures and the
+    /// errors are those of `complete_with`, and of a claim.
     ///
     /// ```
     /// use onceward::{Atomic, Fingerprint, Store};
@@ -81,6 +83,8 @@ pub struct AtomicOp<F> {
 struct AtomicKey(PendingClaim);
 
 impl CommitKey for AtomicKey {
+    const IF_DROPPED: IfDropped = IfDropped::Cancel;
+
     fn store(&self) -> &Arc<StoreState> {
         &self.0.store
     }
@@ -156,8 +160,8 @@ where
 }
 
 /// The driver of the state machine. It reads the key where another would send a swap, and commits
-/// where that swap would be applied. The outer error is the store's, and the inner one the closure's.
-async fn decide<F, R, E, T: Future<Output = Result<Started<AtomicKey, F, R, E>>>>(
+/// where that swap would be applied. The outer error is the store's, and is not counted yet.
+async fn decide<F, R, E: From<Error>, T: Future<Output = Result<Started<AtomicKey, F, R, E>>>>(
     mut commit: Commit<AtomicKey, F>,
     mut waiter: Option<Box<Waiter>>,
     caller: Caller,
@@ -170,12 +174,11 @@ async fn decide<F, R, E, T: Future<Output = Result<Started<AtomicKey, F, R, E>>>
         match (pending.advance(Ok(Swapped::Refused(seen)), may_wait), &mut waiter) {
             (Todo::Wait(held), Some(waiter)) => waiter.wait(&held).await,
             (Todo::Answer(answer), waiter) => {
-                let answer = Ok(answer?);
                 pending.count(&answer);
                 if let Some(waiter) = waiter {
                     waiter.leave_key(answer.as_ref().is_ok_and(Answer::is_replay));
                 }
-                return answer.map(|answer| Ok(Atomic::of(answer)));
+                return Ok(answer.map(Atomic::of).map_err(E::from));
             }
             _ if commit.closure.is_none() => {
                 let id = commit.key.id();

@@ -11,10 +11,13 @@ use onceward_core::{
 
 use crate::base::reentry::in_closure;
 use crate::state::store::StoreState;
+use crate::tables::thread::IfDropped;
 use crate::tables::transaction::{Transaction, Values};
 
 /// The key that a commit stores its result under.
 pub(super) trait CommitKey {
+    const IF_DROPPED: IfDropped;
+
     fn store(&self) -> &Arc<StoreState>;
 
     fn id(&self) -> &RecordId;
@@ -98,7 +101,7 @@ impl<K: CommitKey, F> Commit<K, F> {
     {
         let (store, tenant) = (self.key.store().clone(), TenantName::new(self.key.id().tenant())?);
         let start = move || self.start(Caller::Async);
-        store.on_table_thread(&tenant, Access::Write, Caller::Async, start).await?
+        store.on_table_thread(&tenant, (Access::Write, K::IF_DROPPED), Caller::Async, start).await?
     }
 }
 

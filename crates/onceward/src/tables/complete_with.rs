@@ -13,14 +13,15 @@ use crate::base::reentry::refuse_reentry;
 use crate::claim::guard::Claim;
 use crate::state::store::StoreState;
 use crate::tables::commit::{Commit, CommitKey, Committed, Started};
+use crate::tables::thread::IfDropped;
 use crate::tables::transaction::Transaction;
 
 impl Claim {
     /// Commits the closure's writes to the tenant's tables and its result in one step, so that the
     /// effect happens exactly once. It gives the result back.
     ///
-    /// A tenant's closures run one at a time, and tenants share a few threads, so keep them short
-    /// and free of network calls. Concurrent ones share a sync. With `.await` the closure runs on
+    /// A tenant's closures run one at a time, so keep them short and free of network calls.
+    /// Concurrent ones share a sync. With `.await` the closure runs on
     /// one of the store's threads, so it must own what it uses.
     ///
     /// To refuse for good, call [`Transaction::mark_failed`] and return the refusal as `Ok`.
@@ -67,6 +68,8 @@ pub struct CompleteWithOp<F> {
 }
 
 impl CommitKey for Claim {
+    const IF_DROPPED: IfDropped = IfDropped::Run;
+
     fn store(&self) -> &Arc<StoreState> {
         &self.ownership().store
     }

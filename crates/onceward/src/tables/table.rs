@@ -5,6 +5,7 @@ use onceward_core::{Access, Ending, Error, Result, TenantName};
 use crate::base::op::Op;
 use crate::state::store::StoreState;
 use crate::tables::range::KeyRange;
+use crate::tables::thread::IfDropped;
 use crate::tables::transaction::Values;
 
 /// One of a tenant's own tables, for reading. Only
@@ -36,8 +37,9 @@ impl StoreState {
                     });
                 Ok::<_, Error>((durable, value))
             };
-            let (durable, value) =
-                store.on_table_thread(&tenant, access, caller, transact).await??;
+            let (durable, value) = store
+                .on_table_thread(&tenant, (access, IfDropped::Cancel), caller, transact)
+                .await??;
             durable.await?;
             Ok(value.expect("a transaction reports the error of any of its reads and writes"))
         })

@@ -25,7 +25,7 @@ pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
     match (resolve.tenant.as_ref().zip(resolve.key.as_ref()), &resolve.from) {
         (Some((tenant, key)), _) => {
             let found = target.find(tenant, &key_bytes(key, resolve.base64)?)?;
-            if found.0.result().is_some() {
+            if found.0.is_finished() {
                 let (id, status) = (&found.0.id, Status::of(&found).name());
                 let message = format!("{id:?} is {status}, and a result is never replaced");
                 return Err(Exit::Failed.because(message));

@@ -111,7 +111,7 @@ impl<'a> Plan<'a> {
     pub(super) fn add_filtered(&mut self, target: &Target) -> Result<()> {
         let mut filter = self.resolve.filter.clone();
         match filter.status {
-            Some(Status::Completed | Status::Failed | Status::Forgotten) => {
+            Some(Status::Completed | Status::Failed | Status::Forgotten | Status::Erased) => {
                 return Err(Exit::Usage.because("a finished key's result is never replaced"));
             }
             None if !filter.unfinished => filter.status = Some(Status::Abandoned),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use onceward_core::{Blob, Record, RecordId, Result, codec};
+use onceward_core::{Blob, Record, RecordId, Result, State, codec};
 use twox_hash::XxHash3_128;
 
 use super::{Salvaged, Source};
@@ -97,7 +97,9 @@ fn from_files(source: &mut Source<'_>, claims: &[Record], add: Add<'_>) -> Resul
     };
     let mut newest = HashMap::new();
     let rank = |record: &Record, location| {
-        (record.written_at, record.attempt, record.result().is_some(), location)
+        // An erasure keeps the time of the write that it replaces.
+        let is_erased = record.state == State::Erased;
+        (record.written_at, record.attempt, record.is_finished(), is_erased, location)
     };
     each_record(&mut |location, record| {
         let best = newest

@@ -4,14 +4,14 @@ use onceward_core::{Error, Result};
 
 use super::Salvaged;
 use crate::base::config::Config;
-use crate::catalog::{Catalog, Snapshot, Storage, Table, v1};
+use crate::catalog::{CATALOG, Catalog, Snapshot, Storage, Table, v1};
 use crate::format::entry::Entry;
 use crate::format::frame::FileNumber;
 use crate::format::header::{CATALOG_MAGIC, FORMAT_1_MAGIC};
 use crate::format::meta::Meta;
 use crate::fs::{Directory, NamedFile};
 use crate::journal::{JournalFile, RingImage};
-use crate::open::layout::{self, CATALOG, FORMAT_1_ARCHIVE, JOURNAL};
+use crate::open::layout::{self, FORMAT_1_ARCHIVE, JOURNAL};
 
 pub(super) struct Source<'a> {
     pub(super) directory: &'a dyn Directory,
@@ -87,7 +87,7 @@ impl<'a> Source<'a> {
     }
 
     /// Reads the catalog, which is opened again each time redb gives up on it.
-    pub(super) fn read<T>(&mut self, read: impl FnOnce(&Snapshot<'_>) -> Result<T>) -> Result<T> {
+    pub(super) fn read<T>(&mut self, read: impl FnOnce(&Snapshot) -> Result<T>) -> Result<T> {
         let catalog = match self.catalog.take().filter(|catalog| catalog.storage().check().is_ok())
         {
             Some(catalog) => catalog,

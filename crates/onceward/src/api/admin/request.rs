@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::api::store::Store;
 use crate::base::executor::block_on;
 use crate::base::stats::{Counts, Stats};
-use crate::codec::progress::{Ending, Progress};
+use crate::codec::progress::Progress;
 use crate::codec::record::Record;
 use crate::records::import::Imported;
 use crate::records::import_rows::StoredRow;
@@ -45,13 +45,10 @@ fn without_values(mut record: onceward_core::Record) -> onceward_core::Record {
     match &mut record.state {
         State::Completed(result) | State::Failed(result) => *result = [].as_slice().into(),
         State::Open { work, .. } | State::Abandoned(work) | State::TurnedAway(work) => {
-            let mut history = Progress::decode(work.progress.as_deref()).history;
-            for step in &mut history.steps {
-                step.ending = step.ending.as_ref().map(Ending::without_text);
-            }
+            let history = Progress::decode(work.progress.as_deref()).history.without_text();
             work.progress = Some(Progress::encode(None, &history).as_slice().into());
         }
-        State::Forgotten => {}
+        State::Forgotten | State::Erased => {}
     }
     record.with_extras(|extras| extras.request = None)
 }
@@ -103,6 +100,10 @@ pub enum Request {
     /// With the least time for which a result is kept.
     Resolve(Box<Snapshot>, WireResolution, Span),
     Forget(Box<Snapshot>),
+    Erase {
+        tenant: String,
+        key: Blob,
+    },
     Tenants,
     Purge {
         tenant: String,
@@ -128,6 +129,7 @@ impl Request {
             self,
             Self::Resolve(..)
                 | Self::Forget(_)
+                | Self::Erase { .. }
                 | Self::Purge { .. }
                 | Self::Import(_)
                 | Self::ImportRows { .. }
@@ -197,6 +199,9 @@ pub fn execute(
         }
         Request::Forget(record) => {
             counted(block_on(store.0.forget(&record.0, Caller::Blocking))?.into(), 0)
+        }
+        Request::Erase { tenant, key } => {
+            counted(store.tenant(tenant)?.erase(&*key).blocking()?.into(), 0)
         }
         Request::Tenants => {
             let with_quota = |(name, usage): (String, _)| {

@@ -32,7 +32,7 @@ pub(super) struct Failure {
 }
 
 /// `ErrorKind` is public, and so does not derive an encoding that would have to be kept.
-const KINDS: [ErrorKind; 18] = {
+const KINDS: [ErrorKind; 19] = {
     use ErrorKind::*;
     [
         Io,
@@ -53,6 +53,7 @@ const KINDS: [ErrorKind; 18] = {
         Reentrant,
         Encoding,
         Encryption,
+        Erased,
     ]
 };
 

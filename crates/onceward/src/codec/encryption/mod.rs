@@ -190,7 +190,7 @@ fn convert<E>(
         State::Open { work, .. } | State::Abandoned(work) | State::TurnedAway(work) => {
             (Purpose::Progress, work.progress.as_mut())
         }
-        State::Forgotten => (Purpose::Progress, None),
+        State::Forgotten | State::Erased => (Purpose::Progress, None),
     };
     let request = (Purpose::Request, extras.request.as_mut());
     let details = (Purpose::Details, extras.encrypted_details.as_mut());

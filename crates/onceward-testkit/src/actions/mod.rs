@@ -1,14 +1,16 @@
 //! Cuts a migration and each operator's action off at every I/O operation, with a power cut, a kill,
 //! a single fault and a full disk. What is left must open whole.
 
+mod cleaning;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
+pub use cleaning::{catalog_rewrite, copying, erasure, recovery};
 use onceward::{ErrorKind, ManualClock, Record, Resolution, Result, Store, internal};
-use onceward_engine::{Config, FORMAT_VERSION, Progress, Task, Threads, format_version};
+use onceward_engine::{Config, FORMAT_VERSION, Progress, Threads, format_version};
 
 use crate::damage::finish;
 use crate::disk::{Fault, SimDisk};
@@ -25,12 +27,16 @@ const SECRET: &[u8] = b"private data";
 type Runs = fn() -> u64;
 
 /// Each runs one group of actions, and counts its runs.
-pub const ALL: [(&str, Runs); 5] = [
+pub const ALL: [(&str, Runs); 9] = [
     ("a migration", migration),
     ("a compaction", compaction),
     ("a later backup", later_backup),
     ("a first backup and a salvage", copies),
     ("a purge, an import and a resolve", changes),
+    ("an erasure", erasure),
+    ("the copying of a mostly dead file", copying),
+    ("a rewrite of the catalog", catalog_rewrite),
+    ("a recovery of large claims and many rows", recovery),
 ];
 
 /// Every record and table row of a store.
@@ -162,6 +168,7 @@ impl Bench {
         let [before, after] = [&disk, &done].map(|disk| self.read(disk).expect("a healthy disk"));
         assert_ne!(before, after);
         self.cut_off(name, &disk, action, |disk, succeeded| {
+            self.open(&disk.fork()).expect("it opens with the space that it has");
             let found = self.read(disk).expect("it opens");
             assert!(!succeeded || found == after);
             for key in before.records.keys().chain(after.records.keys()).chain(found.records.keys())
@@ -188,7 +195,7 @@ fn files(disk: &SimDisk) -> BTreeMap<String, Vec<u8>> {
 }
 
 fn holds_secret(disk: &SimDisk) -> bool {
-    files(disk).values().any(|file| file.windows(SECRET.len()).any(|window| window == SECRET))
+    files(disk).values().any(|file| memchr::memmem::find(file, SECRET).is_some())
 }
 
 /// A disk with the files of `directory`.
@@ -232,6 +239,9 @@ pub fn migration() -> u64 {
             let now = files(disk);
             assert!(now.contains_key("journal") && now.contains_key("archive"));
             if format_version(&disk.fork()) == Some(FORMAT_VERSION) {
+                bench
+                    .open(&disk.fork())
+                    .expect("a migration that has switched over needs no more space");
                 crash_again(disk);
             } else {
                 assert!(
@@ -301,7 +311,7 @@ pub fn later_backup() -> u64 {
     };
     backup(&earlier).expect("a healthy disk");
     bench.0.advance(HOUR);
-    drive(&store, store.tenant("purged").expect("valid").purge()).expect("a healthy disk");
+    finish(&store, store.tenant("purged").expect("valid").purge()).expect("a healthy disk");
     bench
         .add_keys(&store, 30..50)
         .and_then(|()| finish(&store, store.sweep()))
@@ -319,7 +329,7 @@ pub fn compaction() -> u64 {
     let disk = bench.filled_disk();
     bench
         .open(&disk)
-        .and_then(|store| drive(&store, store.tenant("purged")?.purge()))
+        .and_then(|store| finish(&store, store.tenant("purged")?.purge()))
         .expect("a healthy disk");
     let expected = bench.read(&disk).expect("whole");
     assert!(holds_secret(&disk));
@@ -342,26 +352,12 @@ pub fn changes() -> u64 {
     let imported =
         |key: u8| Record::completed("kept", [key], [key; 2000], bench.0.now() + 1000 * HOUR);
     let records = (0..8).map(imported).collect::<Result<Vec<_>>>().expect("valid records");
-    bench.cut_off_call("a purge", |store| drive(store, store.tenant("purged")?.purge()).map(drop))
+    bench.cut_off_call("a purge", |store| finish(store, store.tenant("purged")?.purge()).map(drop))
         + bench.cut_off_call("an import", |store| {
-            drive(store, store.import(records.clone())).map(drop)
+            finish(store, store.import(records.clone())).map(drop)
         })
         + bench.cut_off_call("a resolve", |store| {
             let stuck = finish(store, store.tenant("kept")?.get("0"))?.expect("abandoned");
             finish(store, store.resolve(&stuck, Resolution::Complete(b"settled".into())))
         })
-}
-
-/// As [`finish`], for a call of many steps that may pause between them.
-fn drive<T>(store: &Store, call: onceward::Op<T>) -> Result<T>
-where
-    T: Send + 'static,
-{
-    let (mut call, engine) = (call.into_future(), internal::engine(store)?);
-    loop {
-        if let Poll::Ready(result) = crate::poll_once(&mut call) {
-            return result;
-        }
-        let _ = (engine.run(Task::Deferred), engine.run(Task::Flush));
-    }
 }
