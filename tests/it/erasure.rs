@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use onceward::{Durability, ErrorKind, ManualClock, Store, internal};
 use onceward_testkit::disk::SimDisk;
-use onceward_testkit::small_config;
+use onceward_testkit::{claimed, fingerprint, recovered, small_config};
 
 use crate::support::*;
 
@@ -98,4 +98,39 @@ fn a_damaged_neighbour_keeps_its_file_and_stops_nothing() {
     assert_eq!(pending(&store), 1);
     assert_eq!(claim(&shop, "rotten").unwrap_err().kind(), ErrorKind::Damaged);
     complete(&shop, "new", "is taken");
+}
+
+#[test]
+fn the_earlier_states_of_a_key_go_with_it() {
+    let disk = SimDisk::new(0);
+    let store = on_simulated_disk(&disk).unwrap();
+    let shop = store.tenant("shop").unwrap();
+    let with_request = |key| shop.claim(key, fingerprint()).store_request("private");
+    internal::turn_away(claimed(with_request("turned away").blocking())).blocking().unwrap();
+    // This neighbour keeps the file, and the longer TTL puts the result in another.
+    complete(&shop, "neighbour", "kept");
+    store.sweep().blocking().unwrap();
+    let later = recovered(with_request("turned away").ttl(999 * HOUR).blocking());
+    later.complete("").blocking().unwrap();
+    store.sweep().blocking().unwrap();
+    assert!(disk.has_in_records(b"private"));
+    shop.erase("turned away").blocking().unwrap();
+    store.sweep().blocking().unwrap();
+    assert!(pending(&store) == 0 && !disk.has_in_records(b"private"));
+}
+
+#[test]
+fn a_restored_backup_erases_with_no_other_write() {
+    let (store, disk, clock) = (Store::in_memory().unwrap(), SimDisk::new(0), ManualClock::new());
+    complete(&store.tenant("shop").unwrap(), "key", "private");
+    let backup = internal::engine(&store).unwrap().backup(disk.clone(), Arc::new(|_, _| {}));
+    internal::block_on(backup).unwrap();
+    let restored =
+        internal::open_in(&Store::builder().clock(clock.clone()), &disk, small_config).unwrap();
+    restored.tenant("shop").unwrap().erase("key").blocking().unwrap();
+    eventually(|| {
+        clock.advance(Duration::from_millis(100));
+        pending(&restored) == 0
+    });
+    assert!(!disk.has_in_records(b"private"));
 }

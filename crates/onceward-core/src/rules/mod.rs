@@ -274,16 +274,17 @@ pub fn with_lease_over(record: &Record, now: Timestamp) -> Record {
 }
 
 /// Whether a write takes away bytes of the caller's that must then leave the disk. That is so when
-/// a key without an owner is erased, forgotten or removed.
+/// a key is erased, forgotten or removed by anybody but its owner.
 #[inline(always)]
-pub fn erases(old: &Record, new: Option<&Record>) -> bool {
-    let had_contents = || !old.payload().is_empty() || old.request().is_some();
+pub fn erases(old: &Record, new: Option<&Record>, is_by_owner: bool) -> bool {
+    // Even an empty result counts, because a request and steps may have come before it.
+    let had_contents = || old.result().or(old.progress()).or(old.request()).is_some();
     match new {
         Some(Record {
             state: State::Open { .. } | State::Completed(_) | State::Failed(_), ..
         }) => false,
         None | Some(Record { state: State::Forgotten | State::Erased, .. }) => {
-            !old.is_open() && had_contents()
+            !is_by_owner && had_contents()
         }
         Some(new) => {
             new.version.token != old.version.token

@@ -139,6 +139,11 @@ impl Drop for CatalogFile {
 }
 
 impl Catalog {
+    /// Fails after a fault that redb cannot go on from. A file that a rewrite has replaced does not count.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.file.read().storage.check()
+    }
+
     pub(crate) fn open(storage: Storage, config: &Config) -> Result<Self> {
         let mut file = CatalogFile { database: None, storage: Arc::new(storage) };
         let database = file.guard(|| {

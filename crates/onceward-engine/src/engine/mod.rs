@@ -25,7 +25,7 @@ use crate::base::fault::{broken, catch_panic, closed};
 use crate::base::pool::spawn;
 use crate::base::workers::{Worker, Workers};
 use crate::fs::{Directory, FileSystem, Lock};
-use crate::keyspace::{Blocked, CLOCK_ROW, CallKind, Pending, QueuedCall, Thread};
+use crate::keyspace::{Blocked, CLOCK_ROW, CallKind, Keyspace, Pending, QueuedCall, Thread};
 use crate::open::{self, OpenStore};
 use crate::operator::{self, Progress, Verified};
 use crate::tables::TableRow;
@@ -42,6 +42,15 @@ struct EngineState {
     file_system: FileSystem,
     /// Last, so that it is dropped last. `None` once the store is closed.
     directory_lock: parking_lot::Mutex<Option<Lock>>,
+}
+
+/// It leaves the queue also if its job never starts.
+struct PlaceInQueue(Arc<Keyspace>, QueuedCall);
+
+impl Drop for PlaceInQueue {
+    fn drop(&mut self) {
+        self.0.dequeue(&self.1);
+    }
 }
 
 /// A piece of background work, for an engine with [`Threads::Manual`].
@@ -157,9 +166,10 @@ impl Engine {
         if let Err(error) = self.state.store.keyspace.enqueue(&mut queued) {
             return ready(Err(error));
         }
+        let place = PlaceInQueue(self.state.store.keyspace.clone(), queued);
         let answered = self.on_worker(queued.worker, move |state| {
             let pending = call(&state.store);
-            state.store.keyspace.dequeue(&queued);
+            drop(place);
             Ok(state.answer(pending?, Caller::Async))
         });
         Box::pin(async { answered.await?.await })
@@ -201,7 +211,7 @@ impl EngineState {
     /// cannot go on after, stops the store.
     fn stop_on_fault<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let stop = |error| self.store.keyspace.journal.stop(error);
-        let fail = |error: Error| match self.store.catalog.storage().check() {
+        let fail = |error: Error| match self.store.catalog.check() {
             Err(fault) if !error.store_stopped() => stop(fault),
             _ => error,
         };

@@ -47,16 +47,23 @@ impl Reserve {
 
     /// Repeats a write that found the disk full, for as long as the reserve can make room.
     pub(crate) fn cover<T>(&self, write: impl Fn() -> Result<T>) -> Result<T> {
+        // Held through the retries, so that no other thread takes the freed blocks back meanwhile.
+        let mut turn = None;
         loop {
             match write() {
-                Err(error) if error.kind() == ErrorKind::StorageFull && self.give_up_step()? => {}
+                Err(error) if error.kind() == ErrorKind::StorageFull => {
+                    turn.get_or_insert_with(|| self.resizing.lock());
+                    if !self.give_up_step()? {
+                        return Err(error);
+                    }
+                }
                 result => return result,
             }
         }
     }
 
     fn give_up_step(&self) -> Result<bool> {
-        let (Some(file), _turn) = (&self.file, self.resizing.lock()) else { return Ok(false) };
+        let Some(file) = &self.file else { return Ok(false) };
         let (before, after) = (self.bytes(), self.bytes().saturating_sub(STEP_BYTES));
         self.bytes.store(after, SeqCst);
         file.resize(after)?;

@@ -35,6 +35,8 @@ pub(crate) struct Change {
     pub(crate) usage_bytes: u32,
     /// Whether the bytes of what it replaced must leave the disk.
     pub(crate) erases: bool,
+    /// Whether what it replaced may hold a request or steps, which a later erasure must reach.
+    pub(crate) replaces_unfinished: bool,
     /// Whether it has expired, and was freed without a checkpoint.
     pub(crate) is_swept: bool,
     /// Where the record or, for a removal, the id lies: in its entry, or once it is in a log, among

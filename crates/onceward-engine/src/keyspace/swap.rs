@@ -53,25 +53,27 @@ impl Prepared {
     #[inline(always)]
     fn new(
         (hash, found): (KeyHash, &Found),
-        write: &Write,
+        (write, is_by_owner): (&Write, bool),
         entry: NewEntry<'_>,
         buffer: &mut Vec<u8>,
     ) -> Self {
         let (start, subject) = (buffer.len(), entry.encode_into(buffer));
         let new = write.record().map(Record::usage).unwrap_or_default();
         let kind = Kind::of(write.record());
-        let erases = found.record.as_deref().is_some_and(|old| rules::erases(old, write.record()));
+        let replaced = found.record.as_deref();
+        let erases = replaced.is_some_and(|old| rules::erases(old, write.record(), is_by_owner));
         let change = Change {
             hash,
             replaces: found.source,
             kind,
             erases,
+            replaces_unfinished: replaced.is_some_and(|old| old.unfinished().is_some()),
             is_swept: false,
             expires_at: write.record().map_or(Timestamp::NEVER, Record::expires_at),
             usage_bytes: new.bytes as u32,
             bytes: subject.start - start..subject.end - start,
         };
-        let old = found.record.as_deref().map(Record::usage).unwrap_or_default();
+        let old = replaced.map(Record::usage).unwrap_or_default();
         let (bytes, place) = (start..buffer.len(), found.place);
         let cost = Cost {
             rows: place.is_some().into(),
@@ -216,7 +218,7 @@ impl Keyspace {
         let (mut shard, found) =
             self.find(hash, write.id(), Thread::Recovery).map_err(Blocked::into_error)?;
         let entry = NewEntry { at: Timestamp::default(), write: Some(write), rows: &[] };
-        let mut prepared = Prepared::new((hash, &found), write, entry, &mut buffer);
+        let mut prepared = Prepared::new((hash, &found), (write, false), entry, &mut buffer);
         prepared.demand.cost = prepared.demand.cost + cost;
         let mut journal = self.journal.lock();
         journal.usage().replace(write.id().tenant_prefix(), prepared.old, prepared.new);
@@ -274,14 +276,15 @@ impl Keyspace {
         }
         let (write, row_writes) = (&swap.write, rows.map_or(&[][..], |rows| &rows.writes));
         let entry = NewEntry { at: now, write: Some(write), rows: row_writes };
-        let mut prepared = Prepared::new((hash, found), write, entry, buffer);
+        let is_by_owner = matches!(swap.expect, Expect::Held(_));
+        let mut prepared = Prepared::new((hash, found), (write, is_by_owner), entry, buffer);
         if let Some(rows) = rows {
             prepared.old += rows.old;
             prepared.new += rows.new;
             prepared.demand.cost = prepared.demand.cost + rows.cost();
         }
         // A claim that is only abandoned can end without a write, and leaves the reserve to results.
-        if matches!(swap.expect, Expect::Held(_)) && prepared.change.kind != Kind::Abandoned {
+        if is_by_owner && prepared.change.kind != Kind::Abandoned {
             prepared.demand.priority = Priority::High;
         }
         prepared.replaces_expired_doubt = swap.expect == Expect::Vacant

@@ -236,7 +236,7 @@ fn load_archive(
             (FileNumber::from_key(key)?, FileInfo::decode(value)?);
         if !has_waste {
             of_format_2.insert(number);
-            info.waste.bytes = info.length;
+            (info.waste.bytes, info.waste.has_earlier_states) = (info.length, true);
         }
         appender.resume(number, info);
         schedule.check_file(number);

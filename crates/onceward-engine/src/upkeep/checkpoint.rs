@@ -30,8 +30,8 @@ pub(super) struct Changes<'a> {
     open_claims: Vec<usize>,
     /// Removals, and records that have expired already.
     to_drop: Vec<usize>,
-    /// What earlier checkpoints stored for the same keys, and whether it was erased.
-    replaced_records: Vec<(Location, bool)>,
+    /// What earlier checkpoints stored for the same keys, and what kind of waste it is now.
+    replaced_records: Vec<(Location, Waste)>,
     pub(super) replaced_claims: Vec<&'a [u8]>,
 }
 
@@ -52,17 +52,20 @@ impl<'a> Changes<'a> {
         };
         let mut is_replaced = vec![false; changes.len()];
         for (index, change) in changes.iter().enumerate().rev() {
+            let waste = || Waste {
+                bytes: 0,
+                has_erased: change.erases,
+                has_earlier_states: change.replaces_unfinished,
+            };
             match change.replaces {
                 Source::Nowhere => {}
-                Source::Archive(location) => {
-                    sorted.replaced_records.push((location, change.erases))
-                }
+                Source::Archive(location) => sorted.replaced_records.push((location, waste())),
                 Source::Journal(number) => match log.index_of(number) {
                     Some(earlier) => is_replaced[earlier] = true,
                     None => match saved.remove(&number) {
                         Some(Saved::Claim) => sorted.replaced_claims.push(sorted.id(change)?),
                         Some(Saved::Archived(location)) => {
-                            sorted.replaced_records.push((location, change.erases))
+                            sorted.replaced_records.push((location, waste()))
                         }
                         None => {}
                     },
@@ -122,17 +125,15 @@ impl<'a> Changes<'a> {
                 *location = copy;
             }
         }
-        replaced.sort_unstable();
+        replaced.sort_unstable_by_key(|(location, _)| *location);
         let mut rows: Vec<DirectoryRow> = Vec::new();
-        for (location, has_erased) in replaced {
-            let mut waste = Waste { has_erased, ..Waste::default() };
+        for (location, mut waste) in replaced {
             if let Some(start) = schedule.row_before(location) {
                 let mut row = rows
                     .pop_if(|row| row.start == start)
                     .map_or_else(|| snapshot.directory_row(start), Ok)?;
                 if let Ok(index) = row.entries.binary_search_by_key(&location, |it| it.location) {
                     waste.bytes = row.entries[index].frame_bytes.into();
-                    waste.has_earlier_states = row.entries[index].kind == Kind::Abandoned;
                     row.entries[index].kind = Kind::Removed;
                 }
                 rows.push(row);

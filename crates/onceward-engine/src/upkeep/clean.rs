@@ -36,6 +36,7 @@ pub(super) struct Cleaning {
     /// When an erasure was first seen that no pass covers.
     erasure_seen: Option<(Instant, Timestamp)>,
     pass: Option<ErasurePass>,
+    erases_first: bool,
     /// The file that the last step copied from.
     copying: Option<FileNumber>,
     unreadable: BTreeSet<FileNumber>,
@@ -46,6 +47,9 @@ pub(super) struct Cleaning {
     /// Until then no rewrite begins, and no unreadable file is tried again.
     rests_until: Option<Instant>,
 }
+
+/// Returns about how many bytes it wrote, or `None` if it has nothing to do.
+type Step<'a> = &'a dyn Fn(&mut State) -> Result<Option<u64>>;
 
 struct ErasurePass {
     /// It covers so many of the erasures since the opening.
@@ -98,14 +102,21 @@ impl Upkeep {
             if cleaning.rests_until.take_if(|until| Instant::now() >= *until).is_some() {
                 cleaning.unreadable.clear();
             }
-            // A pass that is held up, as by a backup, must not hold up later erasures.
-            let written = self.erase_step(state)?;
-            if written.is_none() && is_due {
-                return self.begin_pass(state).and_then(|()| self.erase_step(state));
-            }
+            let erase = |state: &mut State| match self.erase_step(state)? {
+                // A pass that is held up, as by a backup, must not hold up later erasures.
+                None if is_due => self.begin_pass(state).and_then(|()| self.erase_step(state)),
+                written => Ok(written),
+            };
             let everywhere = Space::FreeBefore(FileNumber(u64::MAX));
             let space = if self.config.background_sweep { everywhere } else { Space::Leave };
-            written.map_or_else(|| self.free_space_step(state, space), |bytes| Ok(Some(bytes)))
+            let free_space = |state: &mut State| self.free_space_step(state, space);
+            // They take turns, so that steady erasures do not keep dead space on the disk.
+            state.cleaning.erases_first ^= true;
+            let (first, second): (Step<'_>, Step<'_>) = match state.cleaning.erases_first {
+                true => (&erase, &free_space),
+                false => (&free_space, &erase),
+            };
+            first(state)?.map_or_else(|| second(state), |bytes| Ok(Some(bytes)))
         })
     }
 
@@ -122,10 +133,14 @@ impl Upkeep {
     }
 
     fn begin_pass(&self, state: &mut State) -> Result<()> {
+        let Keyspace { journal, archive, .. } = &*self.keyspace;
+        // A backup that has taken a write stops being one at its next checkpoint.
+        if state.meta.flags.is_backup && journal.erasures() > 0 {
+            journal.drain().and_then(|()| self.run_checkpoint(state, EndedClaims::Skip))?;
+        }
         if !self.may_clean(state) {
             return Ok(());
         }
-        let Keyspace { journal, archive, .. } = &*self.keyspace;
         let (erasures, zeroing) = (self.erasures(), Some(journal.begin_zeroing()?));
         if journal.backlog().bytes > 0 {
             self.run_checkpoint(state, EndedClaims::Skip)?;
@@ -217,7 +232,7 @@ impl Upkeep {
 
     /// Nothing depends on cleaning, so its failure stops the store only if the catalog has failed.
     fn give_up(&self, state: &mut State, cause: &Error) -> Result<()> {
-        self.catalog.storage().check()?;
+        self.catalog.check()?;
         telemetry::cleaning_failed(cause);
         state.cleaning.rests_until = Some(Instant::now() + RETRY_DELAY);
         Ok(())

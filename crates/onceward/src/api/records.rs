@@ -142,7 +142,8 @@ impl Tenant {
     /// The fingerprint, the label and your own recovery point stay.
     ///
     /// On an embedded store the bytes leave the journal and the archive in the background, as
-    /// [`Stats::pending_erasures`](crate::Stats::pending_erasures) shows.
+    /// [`Stats::pending_erasures`](crate::Stats::pending_erasures) shows. What a claim held while
+    /// it was open may stay in free pages of the catalog until the store is compacted.
     ///
     /// ```
     /// use onceward::{ErrorKind, Fingerprint, Outcome, Store};
