@@ -13,7 +13,7 @@ import sys
 
 ROOT = pathlib.Path(__file__).resolve().parent.parent
 LAYERS = {
-    "onceward": ["base", "codec", "state", "claim", "tables", "run", "records", "reconciler", "api"],
+    "onceward": ["base", "codec", "processes", "state", "claim", "tables", "run", "records", "reconciler", "api"],
     "onceward-http": ["request", "response", "exchange", "layer", "grpc"],
 }
 WITHOUT_CIRCLES = ["onceward-cli", "onceward-http", "onceward-redis", "onceward-remote", "onceward-sql"]
@@ -66,7 +66,7 @@ def faults(crate):
     files = {}
     for file in sorted(source.rglob("*.rs")):
         module = file.relative_to(source).with_suffix("").parts
-        if module not in [("lib",), ("main",)]:
+        if module not in [("lib",), ("main",)] and module[-1] != "tests":
             files[module[:-1] if module[-1] == "mod" else module] = file
     layers = LAYERS.get(crate, [])
     needs = {file.relative_to(ROOT): set() for file in files.values()}

@@ -20,6 +20,7 @@ CLAIMS_SYNCED = [*POWER_CUTS, "--claims-synced"]
 BIT_FLIPS = ["--bit-flips", "10000"]
 ACTIONS = ["--actions"]
 SERVICES = ["--services", "10000"]
+PROCESSES = ["--host-changes", "150"]
 UPKEEP = ENGINE + "upkeep/mod.rs"
 APPEND = ENGINE + "archive/append.rs"
 COMMIT = "self.catalog.commit(meta, |update| {"
@@ -63,6 +64,22 @@ BUGS = [
      [(ENGINE + "catalog/row.rs", "stored == checksum(key, value)", "true")]),
     ("skip the check of the owner's version", POWER_CUTS,
      [("crates/onceward-core/src/backend.rs", "record.version.token == next.token", "true")]),
+    ("forget where a replaced record was copied to", POWER_CUTS,
+     [(ENGINE + "upkeep/copy.rs", "state.moved.insert(old.location, new.location);", "")]),
+    ("leave an erased record in its file", ACTIONS,
+     [(ENGINE + "upkeep/checkpoint.rs", "has_erased: change.erases", "has_erased: false")]),
+    ("admit a write that the reserve cannot pay for", POWER_CUTS,
+     [(ENGINE + "journal/room.rs", "self.reserve_for(queue, cost, demand.priority) <= self.reserve.bytes()", "true")]),
+    ("end a live process's claims at a change of host", PROCESSES,
+     [(ENGINE + "open/recover.rs", "store.guests.contains(&claim.version.token.process())", "false")]),
+    ("take a process without a connection for dead", PROCESSES,
+     [(API + "processes/host.rs", "if remove_if_dead(&self.directory, process) {", "if true {")]),
+    ("leave a dead guest its claims", ["--host-changes", "1"],
+     [(API + "processes/host.rs", "self.engine.end_claims_of(process);", "")]),
+    ("take a write's first copy for another's", PROCESSES,
+     [(API + "state/sent.rs", "Some(record.version) == self.version", "false")]),
+    ("send writes again in the wrong order", PROCESSES,
+     [(API + "processes/link.rs", "engine.write(&mut swaps, Caller::Async", "swaps.reverse(); engine.write(&mut swaps, Caller::Async")]),
     ("store a 408 as final", SERVICES,
      [(HTTP + "response/disposition.rs", "408 | 504 => Report::TimedOut", "408 => Report::Refused, 504 => Report::TimedOut")]),
     ("take a status for an answer after a wait", SERVICES,

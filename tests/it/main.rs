@@ -34,6 +34,7 @@ mod machine;
 mod model;
 mod opening;
 mod payments;
+mod processes;
 mod quotas;
 mod reconciler;
 mod run;

@@ -1,10 +1,13 @@
+use std::path::Path;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
-    BackendStats, Blob, Quota, Record, RecordId, Result, Span, Submitted, TableBackend, TenantName,
-    Timestamp, Usage, Version, Wait,
+    BackendStats, Blob, Error, ErrorKind, Quota, Record, RecordId, Result, Span, Submitted,
+    TableBackend, TenantName, Timestamp, Usage, Version, Wait,
 };
 
 /// A future that owns all it needs.
@@ -86,6 +89,11 @@ pub trait Backend: std::any::Any + Send + Sync + 'static {
     /// [starts clear text](Swap::starts_clear_text) and whose condition holds.
     fn encrypts(&self) -> bool;
 
+    /// Copies the store into a directory, and counts the records.
+    fn backup(&self, _destination: &Path) -> Reply<u64> {
+        ready(Err(Error::new(ErrorKind::Unsupported, "only an embedded store can do this")))
+    }
+
     /// The callers' own tables, if this backend has them.
     fn tables(&self) -> Option<&dyn TableBackend> {
         None
@@ -116,7 +124,7 @@ pub enum Caller {
 pub struct IdHash(pub u64);
 
 /// A conditional write.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Swap {
     /// The condition.
     pub expect: Expect,
@@ -124,6 +132,9 @@ pub struct Swap {
     pub write: Write,
     /// The tenant's quota. See [`admits`](Self::admits).
     pub quota: Quota,
+    /// The cap on the whole store, if the swap comes from a process with one of its own.
+    #[serde(skip)]
+    pub cap: Option<Arc<Quota>>,
     /// Whether losing it in a power cut would only put its key in doubt. A backend that was told to
     /// may then answer before it syncs.
     pub may_be_unsynced: bool,
@@ -131,6 +142,7 @@ pub struct Swap {
     /// because of other calls that wait.
     pub has_waited_for_room: bool,
     /// The key's [hash](Backend::hash), from the backend that takes this swap.
+    #[serde(skip)]
     pub hash: Option<IdHash>,
 }
 
@@ -143,6 +155,7 @@ impl Swap {
             expect,
             write,
             quota,
+            cap: None,
             may_be_unsynced: false,
             has_waited_for_room: false,
             hash: None,
@@ -179,7 +192,7 @@ impl Swap {
 }
 
 /// What must be stored for a swap to apply. An expired record counts as none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Expect {
     /// No record.
     Vacant,
@@ -207,7 +220,7 @@ impl Expect {
 }
 
 /// The effect of a swap.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Write {
     /// Store the record, with `written_at` set to the backend's time.
     Put(Record),
@@ -238,7 +251,7 @@ impl Write {
 }
 
 /// What became of a swap.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Swapped {
     /// It was written at this time, and is as durable as the store promises.
     Applied(Timestamp),
@@ -247,7 +260,7 @@ pub enum Swapped {
 }
 
 /// A key as a backend saw it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Seen {
     /// The record, unless there is none or it has expired.
     pub record: Option<Arc<Record>>,
@@ -256,11 +269,11 @@ pub struct Seen {
 }
 
 /// Where a scan goes on. Only the backend that made it can read it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor(pub Blob);
 
 /// Asks for a page of records.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Scan {
     /// Only this tenant's.
     pub tenant: Option<TenantName>,
@@ -288,7 +301,7 @@ impl Scan {
 }
 
 /// A page of a scan. It may be empty while more follow.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Page {
     /// The records, in no promised order.
     pub records: Vec<Record>,

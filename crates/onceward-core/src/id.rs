@@ -7,8 +7,15 @@ use crate::{Blob, Error, ErrorKind, Result};
 const LENGTH_BYTES: usize = 2;
 
 /// A tenant's name behind its length: the prefix of its record ids and of no other tenant's.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "RecordId")]
 pub struct TenantName(Blob);
+
+impl From<RecordId> for TenantName {
+    fn from(id: RecordId) -> Self {
+        Self(id.tenant_prefix().into())
+    }
+}
 
 impl TenantName {
     /// Fails for a name whose length the prefix cannot hold.

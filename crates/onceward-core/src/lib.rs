@@ -43,4 +43,4 @@ pub use stats::{BackendStats, EngineStats};
 pub use submitted::{Submitted, Ticket, Wait};
 pub use tables::{Access, Ending, Job, KeyBounds, Row, TableBackend, Transaction};
 pub use time::{Span, Timestamp};
-pub use version::{ResultForm, Token, TokenMint, Version, random_u64};
+pub use version::{ProcessId, ResultForm, Token, TokenMint, Version, random_u64};

@@ -15,6 +15,10 @@ pub struct BackendStats {
     pub synced: bool,
     /// Keys that were in doubt when they expired, since the opening.
     pub doubts_expired: u64,
+    /// Whether another process hosts the store.
+    pub is_guest: bool,
+    /// How often the store has changed hosts since this process opened it.
+    pub host_changes: u64,
     /// Present for the embedded engine.
     pub engine: Option<EngineStats>,
 }

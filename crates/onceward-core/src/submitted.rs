@@ -38,6 +38,19 @@ impl Submitted {
         Self(Decision::Made(Some(swapped), ticket.into()))
     }
 
+    /// For a reply whose backend [contains](crate::callback::contain) the waker by itself.
+    pub fn pending(reply: Reply<Swapped>) -> Self {
+        Self(Decision::Pending(reply))
+    }
+
+    /// The answer, if it only waits for a sync. It must not be told to a caller yet.
+    pub fn peek(&self) -> Option<&Swapped> {
+        match &self.0 {
+            Decision::Made(swapped, _) => swapped.as_ref(),
+            Decision::Pending(_) => None,
+        }
+    }
+
     /// Resolves to the answer of `backend`, which must be the one that took the swap.
     pub fn reply(mut self, backend: &dyn Backend) -> impl Future<Output = Result<Swapped>> {
         poll_fn(move |context| self.poll(backend, context))
@@ -65,6 +78,6 @@ impl Submitted {
 
 impl From<Reply<Swapped>> for Submitted {
     fn from(reply: Reply<Swapped>) -> Self {
-        Self(Decision::Pending(Box::pin(crate::callback::with_contained_waker(reply))))
+        Self::pending(Box::pin(crate::callback::with_contained_waker(reply)))
     }
 }

@@ -1,5 +1,7 @@
 use std::ops::Bound;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Caller, RecordId, Reply, Result, Seen, Swap, Swapped, TenantName};
 
 /// A key and its value.
@@ -42,7 +44,7 @@ pub enum Access {
 }
 
 /// What to do with a transaction's writes.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Ending {
     /// Drop them.
     Discard,

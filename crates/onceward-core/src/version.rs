@@ -9,6 +9,16 @@ use crate::{Error, ErrorKind, RecordId, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Token(#[serde(with = "crate::codec::array")] pub [u8; 16]);
 
+/// The random id of one opening of a store. Each of its tokens starts with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct ProcessId(pub u64);
+
+impl std::fmt::Display for ProcessId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
 /// What reads a key's result, and so which results an operator may give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResultForm {
@@ -42,6 +52,11 @@ impl Token {
     const FORM_SHIFT: u8 = 5;
     /// The top bit of the sequence number, which format 1 never set.
     const FORMAT_2: (usize, u8) = (8, 0x80);
+
+    /// The opening that made it.
+    pub fn process(self) -> ProcessId {
+        ProcessId((u128::from_be_bytes(self.0) >> 64) as u64)
+    }
 
     /// Whether the record may have been fingerprinted by the rules of format 1.
     pub fn may_be_format_1(self) -> bool {

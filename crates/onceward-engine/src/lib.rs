@@ -33,11 +33,14 @@ mod operator;
 mod tables;
 mod upkeep;
 
-pub use base::config::{Config, Durability, Opening, Threads};
+pub use base::config::{Config, Durability, Opening, Sharing, Threads};
+pub use base::identity::Identity;
+pub use base::pool::{Pool, spawn};
 pub use catalog::hush_redb_panics;
 pub use engine::{Engine, Task};
 pub use format::{FORMAT_VERSION, decode_untrusted};
 pub use open::format_version;
-pub use open::layout::is_foreign;
+pub use open::layout::{SOCKET, is_foreign};
+pub use open::processes;
 pub use operator::{Compacted, Progress, Salvaged, Verified, compact, salvage};
-pub use tables::TableRow;
+pub use tables::{TableRow, TransactionLimits};

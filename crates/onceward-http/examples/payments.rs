@@ -24,6 +24,7 @@ use onceward_http::{Disposition, IdempotencyLayer};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
+use tokio::net::TcpSocket;
 use tokio::signal::unix::{SignalKind, signal};
 
 const CARD_LIMIT_CENTS: u32 = 1_000_000;
@@ -118,7 +119,7 @@ async fn open(args: &Args) -> onceward::Result<Store> {
             onceward_redis::builder(&args.data).store(store).lease(lease).connect().await
         }
         Some(_) => onceward_postgres::builder(&args.data).store(store).lease(lease).connect().await,
-        None => store.admin_socket(true).lock_wait(Duration::from_secs(10)).open(&args.data),
+        None => store.multi_process(true).open(&args.data),
     }
 }
 
@@ -159,7 +160,10 @@ async fn main() -> Result<(), Box<dyn Error>> {
         .with_state(Totals::default())
         .merge(operations(store.clone())?);
 
-    let listener = tokio::net::TcpListener::bind(args.listen).await?;
+    // The next release listens on the same port before this one stops.
+    let socket = if args.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true).and_then(|()| socket.set_reuseport(args.listen.port() != 0))?;
+    let listener = socket.bind(args.listen).and_then(|()| socket.listen(1024))?;
     let mut terminate = signal(SignalKind::terminate())?;
     let stop = async move {
         tokio::select! { _ = terminate.recv() => {}, _ = tokio::signal::ctrl_c() => {} }

@@ -156,6 +156,8 @@ impl<S: Server> Backend for Remote<S> {
                 .await?;
             let usage_count = client.usage_count.lock();
             Ok(BackendStats {
+                is_guest: false,
+                host_changes: 0,
                 usage: usage_count
                     .as_ref()
                     .map(|usage_count| usage_count.total)

@@ -20,12 +20,13 @@ use crate::sim::{self, Faults};
 pub type Target = fn(&[u8]);
 
 /// Each target, by the name of its folder in `fuzz/seeds`.
-pub const TARGETS: [(&str, Target); 5] = [
+pub const TARGETS: [(&str, Target); 6] = [
     ("operations", operations),
     ("journal", journal),
     ("directory", directory),
     ("decoders", decoders),
     ("http", http),
+    ("socket", socket),
 ];
 
 static SPECIMENS: LazyLock<[Specimen; 2]> =
@@ -59,7 +60,6 @@ pub fn directory(input: &[u8]) {
 /// Each decoder outside the HTTP layer, without the checksums that normally shield it.
 pub fn decoders(input: &[u8]) {
     let _ = onceward_engine::decode_untrusted(input);
-    let _ = codec::decode::<Request>(input);
     let id = TenantName::new("tenant").expect("a short name").id(b"key");
     let _ = onceward_remote::read_record(&id, Timestamp::default(), input);
     if let Some(fingerprint) = str::from_utf8(input).ok().and_then(StoredFingerprint::parse) {
@@ -106,4 +106,10 @@ pub fn http(input: &[u8]) {
         let again = decode_response(&encode_response(&response)).expect("our own encoding");
         assert_eq!(again.status(), response.status());
     }
+}
+
+/// The messages between a host, its guests and the tool.
+pub fn socket(input: &[u8]) {
+    onceward::internal::decode_untrusted(input);
+    let _ = codec::decode::<Request>(input);
 }

@@ -46,6 +46,8 @@ mod api;
 mod base;
 mod claim;
 mod codec;
+#[cfg(unix)]
+mod processes;
 mod reconciler;
 mod records;
 mod run;

@@ -21,9 +21,7 @@ pub(super) fn compact(location: &Location, terminal: &Terminal) -> Result<()> {
         // Opening says what is there in place of a store.
         Target::reach(&dir.to_owned().into(), Access::Read)?;
     }
-    if let Some(name) =
-        names.iter().find(|name| onceward_engine::is_foreign(name) && *name != "admin.sock")
-    {
+    if let Some(name) = names.iter().find(|name| onceward_engine::is_foreign(name)) {
         return Err(Exit::Failed.because(format!(
             "{dir:?} holds other files, such as {name:?}, which may hold erased data: move them out first"
         )));

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use onceward::internal::{Request, Response, TenantUsage};
+use onceward::internal::{ProcessInfo, Request, Response, TenantUsage, live_processes};
+use onceward_core::ProcessId;
 use serde_json::{Value, json};
 
 use crate::failure::Result;
@@ -98,7 +99,29 @@ pub(super) fn stats(location: &Location, by_tenant: bool, terminal: &Terminal) -
             ("clock_lag_seconds", seconds(stats.clock_lag)),
         ]);
     }
+    if let Target::Service(client) = &target
+        && let Some(host) = client.host()
+    {
+        fields.push(("host_changes", json!(stats.host_changes)));
+        fields.extend(processes(live_processes(&location.store)?, host, terminal));
+    }
     terminal.show(fields)
+}
+
+/// The host comes first. The counts of claims are its own.
+fn processes(mut live: Vec<ProcessInfo>, host: ProcessId, terminal: &Terminal) -> Fields {
+    live.sort_by_key(|process| (process.id != host, process.pid));
+    let described = live.into_iter().map(|ProcessInfo { id, pid, program }| {
+        let role = if id == host { "host" } else { "guest" };
+        match terminal.json {
+            true => json!({"id": id.to_string(), "role": role, "pid": pid, "program": program}),
+            false => format!("{role} {id}: {program}, pid {}", json!(pid)).into(),
+        }
+    });
+    match terminal.json {
+        true => vec![("processes", described.collect())],
+        false => described.map(|process| ("process", process)).collect(),
+    }
 }
 
 /// Those with the most keys in doubt come first, and then the largest.

@@ -2,10 +2,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::{Clock, EncryptionMark, Quota, Result, SystemClock, random_u64};
+use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
+use super::identity::Identity;
+
 /// When a write is answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Durability {
     /// After it is on the disk.
     Synced,
@@ -13,6 +16,28 @@ pub enum Durability {
     ClaimsSynced,
     /// After the operating system has it. The journal is synced at this interval.
     Relaxed(Duration),
+}
+
+impl Durability {
+    /// Whether it syncs at least as much as `other`.
+    pub fn covers(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Relaxed(own), Self::Relaxed(other)) => own <= other,
+            (Self::Synced, _) | (_, Self::Relaxed(_)) => true,
+            _ => self == other,
+        }
+    }
+}
+
+/// Whether other processes may have the store open, as guests of the one that holds its lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sharing {
+    /// The store is refused while one has.
+    Exclusive,
+    /// Their claims stay open.
+    Shared,
+    /// The same for a guest that takes over, which refuses any store but this one.
+    TakingOver(Identity),
 }
 
 /// Who does the background work.
@@ -47,6 +72,8 @@ pub struct Config {
     pub threads: Threads,
     /// What to do about a missing store.
     pub opening: Opening,
+    /// Whether other processes may have the store open.
+    pub sharing: Sharing,
     /// How long to wait for another holder of the directory.
     pub lock_wait: Duration,
     /// The size of the journal's ring. One write may take half of it. It never shrinks.
@@ -86,6 +113,7 @@ impl Default for Config {
             durability: Durability::Synced,
             threads: Threads::Own,
             opening: Opening::CreateIfMissing,
+            sharing: Sharing::Exclusive,
             lock_wait: Duration::ZERO,
             journal_bytes: 12 << 20,
             reserve_bytes: 16 << 20,

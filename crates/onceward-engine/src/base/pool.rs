@@ -12,7 +12,8 @@ use super::fault::catch_panic;
 
 const IDLE_TIME_MAX: Duration = Duration::from_secs(10);
 
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+/// Starts a thread that nobody joins.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let spawned = std::thread::Builder::new().name(name.into()).spawn(work).map(drop);
     spawned.map_err(|error| Error::new(ErrorKind::Io, format!("cannot start a thread: {error}")))
 }
@@ -21,7 +22,7 @@ pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<
 struct JobNumber(u64);
 
 /// The jobs of one queue run in order, one at a time. Queues take turns at the threads.
-pub(crate) struct Pool<Q> {
+pub struct Pool<Q> {
     shared: Arc<Shared<Q>>,
     threads_max: usize,
 }
@@ -42,7 +43,8 @@ struct State<Q> {
 }
 
 impl<Q: Clone + Eq + Hash + Send + 'static> Pool<Q> {
-    pub(crate) fn new(threads_max: usize) -> Self {
+    /// It has no thread until it gets a job.
+    pub fn new(threads_max: usize) -> Self {
         let state = State {
             queues: HashMap::new(),
             ready: VecDeque::new(),
@@ -55,7 +57,7 @@ impl<Q: Clone + Eq + Hash + Send + 'static> Pool<Q> {
     }
 
     /// Returns a call that takes the job back, unless it has started by then.
-    pub(crate) fn send(&self, queue: Q, job: Job) -> Result<impl FnOnce() + Send + use<Q>> {
+    pub fn send(&self, queue: Q, job: Job) -> Result<impl FnOnce() + Send + use<Q>> {
         let mut state = self.shared.state.lock();
         let is_new = !state.queues.contains_key(&queue);
         if is_new {

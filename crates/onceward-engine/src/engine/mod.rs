@@ -1,5 +1,6 @@
 //! The open store as a [`Backend`]: which calls run on the caller's thread, and which on a worker's.
 
+mod hosting;
 #[cfg(test)]
 mod interleavings;
 mod threads;
@@ -7,6 +8,7 @@ mod transact;
 mod write;
 
 use std::future::poll_fn;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
@@ -24,7 +26,7 @@ use crate::base::config::{Config, Durability, Threads};
 use crate::base::fault::{broken, catch_panic, closed};
 use crate::base::pool::spawn;
 use crate::base::workers::{Worker, Workers};
-use crate::fs::{Directory, FileSystem, Lock};
+use crate::fs::{Directory, FileSystem, Lock, OsDirectory};
 use crate::keyspace::{Blocked, CLOCK_ROW, CallKind, Keyspace, Pending, QueuedCall, Thread};
 use crate::open::{self, OpenStore};
 use crate::operator::{self, Progress, Verified};
@@ -108,11 +110,6 @@ impl Engine {
     /// Stops the store as a fault would, for tests of what its callers do then.
     pub fn stop(&self, cause: Error) {
         self.state.store.keyspace.journal.stop(cause);
-    }
-
-    /// Who does the background work.
-    pub fn threads(&self) -> Threads {
-        self.state.store.config.threads
     }
 
     /// How far the times that callers see are ahead of those in the store's files.
@@ -355,6 +352,8 @@ impl Backend for Engine {
             synced: store.config.durability == Durability::Synced
                 && self.state.file_system != FileSystem::Memory,
             doubts_expired: keyspace.doubts_expired.load(Relaxed),
+            is_guest: false,
+            host_changes: 0,
             engine: Some(EngineStats {
                 disk_bytes,
                 sweep_lag: now.since(store.upkeep.first_expiry()).into(),
@@ -380,7 +379,12 @@ impl Backend for Engine {
     }
 
     fn encrypts(&self) -> bool {
-        self.state.store.keyspace.encrypts
+        self.state.store.keyspace.encrypts.load(Relaxed)
+    }
+
+    fn backup(&self, destination: &Path) -> Reply<u64> {
+        let copied = Self::backup(self, OsDirectory::new(destination), Arc::new(|_, _| {}));
+        Box::pin(async { Ok(copied.await?.records) })
     }
 
     fn tables(&self) -> Option<&dyn TableBackend> {

@@ -8,11 +8,13 @@ use onceward_core::{
 use super::Engine;
 use crate::keyspace::{Blocked, Pending, Thread};
 use crate::open::OpenStore;
-use crate::tables::OpenTransaction;
+use crate::tables::{OpenTransaction, TransactionLimits};
 
-impl TableBackend for Engine {
-    fn transact(
+impl Engine {
+    /// [`TableBackend::transact`], with the limits of another process.
+    pub fn transact_within(
         &self,
+        limits: TransactionLimits,
         tenant: &TenantName,
         access: Access,
         caller: Caller,
@@ -20,7 +22,7 @@ impl TableBackend for Engine {
     ) -> Reply<Option<Swapped>> {
         let OpenStore { keyspace, upkeep, .. } = &self.state.store;
         let mut run = || {
-            let mut transaction = OpenTransaction::new(&keyspace.tables, tenant);
+            let mut transaction = OpenTransaction::new(&keyspace.tables, tenant, limits);
             let ending = body(&mut transaction);
             let (rows, read_ticket) = transaction.finish()?;
             Ok(match ending {
@@ -50,6 +52,20 @@ impl TableBackend for Engine {
             if access == Access::Write { keyspace.tables.turns.take(tenant, run) } else { run() }
         });
         pending.map_or_else(|error| ready(Err(error)), |pending| self.state.answer(pending, caller))
+    }
+}
+
+impl TableBackend for Engine {
+    fn transact(
+        &self,
+        tenant: &TenantName,
+        access: Access,
+        caller: Caller,
+        body: &mut dyn FnMut(&mut dyn Transaction) -> Ending,
+    ) -> Reply<Option<Swapped>> {
+        let written_bytes = self.state.store.config.transaction_bytes_max;
+        let limits = TransactionLimits { written_bytes, range_bytes: usize::MAX };
+        self.transact_within(limits, tenant, access, caller, body)
     }
 
     fn peek(&self, id: &RecordId) -> Result<Seen> {

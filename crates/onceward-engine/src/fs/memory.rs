@@ -68,6 +68,10 @@ impl Directory for MemoryDirectory {
         self.base.as_ref()?.holder()
     }
 
+    fn is_locked(&self, name: &str) -> io::Result<bool> {
+        self.base.as_ref().map_or(Ok(false), |base| base.is_locked(name))
+    }
+
     fn file_system(&self) -> FileSystem {
         FileSystem::Memory
     }

@@ -48,6 +48,10 @@ pub trait Directory: Send + Sync + 'static {
     fn holder(&self) -> Option<u32> {
         None
     }
+    /// Whether some process holds the lock of this file.
+    fn is_locked(&self, _name: &str) -> io::Result<bool> {
+        Ok(false)
+    }
     /// What it is on.
     fn file_system(&self) -> FileSystem {
         FileSystem::Disk

@@ -38,6 +38,11 @@ impl OsDirectory {
         Self { allows_network: true, ..self }
     }
 
+    /// The same, at a path that does not depend on the working directory.
+    pub fn made_absolute(self) -> io::Result<Self> {
+        Ok(Self { path: std::path::absolute(&self.path)?, ..self })
+    }
+
     fn locate(&self, name: &str) -> (BorrowedFd<'_>, PathBuf) {
         self.held
             .as_ref()
@@ -120,6 +125,15 @@ impl Directory for OsDirectory {
             let pid = fields.next()?.parse().ok()?;
             (fields.next()? == file).then_some(pid)
         })
+    }
+
+    /// It asks for a shared lock, so that two who ask do not take each other for the holder.
+    fn is_locked(&self, name: &str) -> io::Result<bool> {
+        match fs::File::open(self.path.join(name)).and_then(|file| Ok(file.try_lock_shared()?)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(true),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(false),
+        }
     }
 
     fn file_system(&self) -> FileSystem {

@@ -28,7 +28,6 @@ use onceward_core::{EngineStats, Error, ErrorKind, Result, Ticket, Timestamp, Wr
 pub(crate) use queue::GroupEnd;
 use queue::Queue;
 pub(crate) use replay::RingImage;
-use room::SLACK_BYTES;
 pub(crate) use room::Shortage;
 pub(crate) use ticket::{GroupNumber, Stage};
 pub(crate) use usage::UsageTable;
@@ -90,7 +89,7 @@ impl Appending<'_> {
     ) -> Result<Option<Appended>> {
         let (Self { journal, queue }, bytes) = (self, entry.bytes.len() as u64);
         journal.check()?;
-        if bytes + SLACK_BYTES > journal.ring.capacity / 2 {
+        if bytes > journal.entry_bytes_max() {
             return Err(too_large(bytes));
         }
         if !journal.take_room(queue, entry.demand) {

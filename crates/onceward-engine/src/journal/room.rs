@@ -8,7 +8,7 @@ use super::queue::Queue;
 use crate::fs::SECTOR_BYTES;
 
 /// Room for the padding before and after a group, an empty group, and the rest of the tail's sector.
-pub(super) const SLACK_BYTES: u64 = 4 * SECTOR_BYTES;
+const SLACK_BYTES: u64 = 4 * SECTOR_BYTES;
 
 /// What a write lacks.
 pub(crate) enum Shortage {
@@ -27,6 +27,12 @@ impl Journal {
             Priority::High => cost.disk_bytes(queue.catalog),
             Priority::Always => 0,
         }
+    }
+
+    /// One write may take half of the ring.
+    #[inline(always)]
+    pub(crate) fn entry_bytes_max(&self) -> u64 {
+        (self.ring.capacity / 2).saturating_sub(SLACK_BYTES)
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ mod shard;
 mod swap;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 pub(crate) use clock_row::{CLOCK_ROW, saved_lead};
 use event_listener::EventListener;
@@ -84,7 +84,7 @@ pub(crate) struct Keyspace {
     pub(crate) queued_bytes: QueuedBytes,
     pub(crate) doubts_expired: AtomicU64,
     pub(crate) cap: Quota,
-    pub(crate) encrypts: bool,
+    pub(crate) encrypts: AtomicBool,
     pub(crate) clock: StoreClock,
     pub(crate) journal: Arc<Journal>,
     pub(crate) archive: Arc<Archive>,
@@ -225,8 +225,8 @@ impl Keyspace {
         self.queued_bytes.remove(call);
     }
 
-    /// Ends a claim's lease in memory alone, for when there is no room to write it as abandoned.
-    /// That is safe, because the next opening would end the claim too.
+    /// Ends a claim's lease in memory alone, for an owner that is gone. Upkeep writes it as abandoned
+    /// when there is room.
     pub(crate) fn end_lease(&self, id: &RecordId, owner: Token) {
         let (hash, now) = (self.hash(id), self.clock.now());
         let is_owners = |claim: &Record| claim.id == *id && claim.version.token == owner;

@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 
 use event_listener::Event;
 use onceward_core::{
@@ -262,7 +263,7 @@ impl Keyspace {
         now: Timestamp,
         buffer: &mut Vec<u8>,
     ) -> Result<Prepared> {
-        if self.encrypts && swap.starts_clear_text() {
+        if self.encrypts.load(Relaxed) && swap.starts_clear_text() {
             return Err(EncryptionMark::refusal());
         }
         if swap.admits() {
@@ -303,8 +304,9 @@ impl Keyspace {
         rows: &[RowWrite],
     ) -> Result<Appended, Blocked> {
         let id = swap.write.id();
-        if !(swap.quota.is_unlimited() && self.cap.is_unlimited()) && swap.admits() {
-            let (quota, cap) = (swap.binding(swap.quota), swap.binding(self.cap));
+        let cap = swap.cap.as_deref().unwrap_or(&self.cap);
+        if !(swap.quota.is_unlimited() && cap.is_unlimited()) && swap.admits() {
+            let (quota, cap) = (swap.binding(swap.quota), swap.binding(*cap));
             journal.usage().admit(id, quota, cap, prepared.old)?;
         }
         let appended = journal.push(&prepared.entry(buffer, rows), swap.may_be_unsynced)?;

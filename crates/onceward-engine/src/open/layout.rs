@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use onceward_core::{Error, ErrorKind, Result};
 
+use super::processes;
 use crate::base::fault::damaged;
 use crate::catalog::{CATALOG, NEW_CATALOG};
 use crate::format::frame::FileNumber;
@@ -21,6 +22,8 @@ use crate::fs::{Directory, LOCK_FILE, Lock, in_directory};
 
 pub(crate) const JOURNAL: &str = "journal";
 pub(crate) const RESERVE: &str = "reserve";
+/// The socket on which the holder of the lock serves other processes.
+pub const SOCKET: &str = "admin.sock";
 /// The redb file of format 1. Later formats keep only a header there, which format 1 refuses.
 pub(crate) const FORMAT_1_ARCHIVE: &str = "archive";
 /// The journal's names until a new store, or a copy of one, is complete.
@@ -30,7 +33,7 @@ pub(super) const UNFINISHED: &str = "unfinished";
 pub(super) const FORMAT_1_UNFINISHED: &str = "journal.new";
 
 /// They hold no data. Systems put most of them in any directory, or in the root of a fresh volume.
-const HARMLESS: [&str; 4] = ["lost+found", ".DS_Store", "desktop.ini", LOCK_FILE];
+const HARMLESS: [&str; 5] = ["lost+found", ".DS_Store", "desktop.ini", LOCK_FILE, SOCKET];
 const LOCK_RETRY: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,25 +55,37 @@ pub(crate) fn unfinished_copy(directory: &dyn Directory) -> Error {
     Error::new(ErrorKind::NotAStore, message)
 }
 
+/// Takes the directory's lock, or returns `None` if it is held.
+pub(super) fn try_lock(directory: &dyn Directory) -> Result<Option<Lock>> {
+    match directory.try_lock() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(no_store(directory)),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        result => in_directory(directory, "lock", result).map(Some),
+    }
+}
+
+/// Gets the store for this process alone. The lock is free between two hosts, and is not enough.
 pub(crate) fn lock(directory: &dyn Directory, wait: Duration) -> Result<Lock> {
     let began = Instant::now();
     loop {
-        match directory.try_lock() {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Err(no_store(directory));
-            }
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            result => return in_directory(directory, "lock", result),
+        if let Some(lock) = try_lock(directory)?
+            && processes::live(directory)?.is_empty()
+        {
+            return Ok(lock);
         }
         if began.elapsed() >= wait {
-            let holder = directory
-                .holder()
-                .map_or("another process or handle".into(), |pid| format!("process {pid}"));
-            let message = format!("the store at {:?} is held by {holder}", directory.path());
-            return Err(Error::new(ErrorKind::Locked, message));
+            return Err(held(directory, directory.holder()));
         }
         std::thread::sleep(LOCK_RETRY);
     }
+}
+
+pub(super) fn held(directory: &dyn Directory, holder: Option<u32>) -> Error {
+    let holder = holder.map_or("another process or handle".into(), |pid| format!("process {pid}"));
+    Error::new(
+        ErrorKind::Locked,
+        format!("the store at {:?} is held by {holder}", directory.path()),
+    )
 }
 
 pub(crate) fn names(directory: &dyn Directory) -> Result<Vec<String>> {
@@ -94,7 +109,7 @@ pub(crate) fn is_data(name: &str) -> bool {
 
 /// Whether a file of this name belongs neither to a store nor to the system.
 pub fn is_foreign(name: &str) -> bool {
-    !is_data(name) && !HARMLESS.contains(&name)
+    !is_data(name) && !HARMLESS.contains(&name) && processes::from_file_name(name).is_none()
 }
 
 pub(crate) fn contents(directory: &dyn Directory) -> Result<Contents> {

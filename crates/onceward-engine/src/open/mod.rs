@@ -4,6 +4,7 @@ mod create;
 pub(crate) mod layout;
 mod load;
 mod migrate;
+pub mod processes;
 mod recover;
 
 use std::collections::BTreeSet;
@@ -13,14 +14,16 @@ pub(crate) use create::{Purpose, create, new_hash_seed, new_meta};
 use crossbeam_channel::Sender;
 use layout::{Contents, JOURNAL, RESERVE};
 pub(crate) use load::Loader;
-use onceward_core::{ErrorKind, Result, Timestamp, Usage};
+use onceward_core::{Error, ErrorKind, ProcessId, Result, Timestamp, Usage};
 
 use crate::archive::{Appender, Archive};
 use crate::base::clock::StoreClock;
-use crate::base::config::{Config, Opening};
+use crate::base::config::{Config, Opening, Sharing};
 use crate::base::fault::damaged;
+use crate::base::identity::Identity;
 use crate::base::telemetry;
 use crate::catalog::{CATALOG, Catalog, Storage, Table, row_bytes};
+use crate::format::FORMAT_VERSION;
 use crate::format::directory::DirectoryRow;
 use crate::format::frame::FileNumber;
 use crate::format::group::Ring;
@@ -37,6 +40,9 @@ pub(crate) struct OpenStore {
     pub(crate) config: Config,
     /// A random number that tells this opening from others.
     pub(crate) opening: u64,
+    pub(crate) identity: Identity,
+    /// The other processes that were alive at the opening. Their claims stayed open.
+    pub(crate) guests: BTreeSet<ProcessId>,
     pub(crate) keyspace: Arc<Keyspace>,
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) upkeep: Upkeep,
@@ -64,6 +70,18 @@ pub(crate) fn open(
 ) -> Result<(OpenStore, Lock)> {
     let lock = lock_or_create(directory, &config)?;
     let (journal, header) = open_journal(directory)?;
+    let guests = match config.sharing {
+        Sharing::Exclusive => BTreeSet::new(),
+        Sharing::Shared | Sharing::TakingOver(_) => processes::live(directory)?,
+    };
+    // They could not open the store again, and would lose their claims.
+    if header.version < FORMAT_VERSION && !guests.is_empty() {
+        let message = format!(
+            "the store at {:?} cannot be migrated while another process has it open",
+            directory.path()
+        );
+        return Err(Error::new(ErrorKind::Locked, message));
+    }
     let header = if header.version == 1 {
         migrate::migrate(directory, &config, &journal, &header)?;
         JournalFile::read_header(&journal.file)?
@@ -73,6 +91,12 @@ pub(crate) fn open(
     let reserve =
         Arc::new(Reserve::new(NamedFile::open(directory, RESERVE)?, config.reserve_bytes)?);
     let (catalog, mut meta) = open_catalog(directory, &config, &journal, &header, reserve.clone())?;
+    let identity =
+        Identity { store: header.store.0, hash_key: (meta.hash_seed.0, meta.hash_seed.1) };
+    if matches!(config.sharing, Sharing::TakingOver(known) if known != identity) {
+        let message = format!("{:?} now holds another store", directory.path());
+        return Err(Error::new(ErrorKind::NotAStore, message));
+    }
     let entries = RingImage::read(&journal.file, meta.ring)?.replay(meta.cut)?;
 
     let archive = Arc::new(Archive::new(directory.share(), reserve.clone()));
@@ -96,11 +120,11 @@ pub(crate) fn open(
         queued_bytes: Default::default(),
         doubts_expired: 0.into(),
         cap: config.cap,
-        encrypts: meta.flags.encrypts,
+        encrypts: meta.flags.encrypts.into(),
         clock: StoreClock::new(config.clock.clone(), last_time, saved_lead(&catalog, &entries)?),
         journal: journal.into(),
         archive,
-        tables: Tables::new(catalog.clone(), config.transaction_bytes_max).into(),
+        tables: Tables::new(catalog.clone()).into(),
         reserve,
     });
     if meta.flags.is_backup {
@@ -110,7 +134,8 @@ pub(crate) fn open(
     }
     let parts = (keyspace.clone(), catalog.clone(), Presence::of(directory, &[JOURNAL, CATALOG]));
     let upkeep = Upkeep::new(config.clone(), parts, meta, archive_state)?;
-    let store = OpenStore { opening: config.random("opening")?, config, keyspace, catalog, upkeep };
+    let opening = config.random("opening")?;
+    let store = OpenStore { opening, identity, guests, config, keyspace, catalog, upkeep };
     recover::recover(&store, &meta, found, entries)?;
     // Only now do both copies of a migrated journal's header name this format.
     let Keyspace { journal, reserve, .. } = &*store.keyspace;
@@ -139,7 +164,10 @@ fn lock_or_create(directory: &dyn Directory, config: &Config) -> Result<Lock> {
         in_directory(directory, "create", directory.create())?;
     }
     directory.file_system().check_exclusive(directory.path())?;
-    let lock = layout::lock(directory, config.lock_wait)?;
+    let lock = match config.sharing {
+        Sharing::Exclusive => layout::lock(directory, config.lock_wait)?,
+        _ => layout::try_lock(directory)?.ok_or_else(|| layout::held(directory, None))?,
+    };
     match layout::contents(directory)? {
         Contents::Store => {}
         Contents::UnfinishedCopy => return Err(layout::unfinished_copy(directory)),

@@ -1,5 +1,4 @@
-//! Applying the ring's entries, and abandoning the claims that were open. This process holds the
-//! directory's lock, so their owners are dead.
+//! Applying the ring's entries, and abandoning the claims of processes that are dead.
 
 use std::collections::HashSet;
 use std::ops::{Bound, ControlFlow};
@@ -35,7 +34,7 @@ pub(super) fn recover(
     writes.iter().try_for_each(|(write, rows)| keyspace.restore(write.as_ref(), rows))?;
     drop(written_ids);
     drop(writes);
-    let claims = keyspace.open_claims(|_| true);
+    let claims = keyspace.open_claims(|claim| !has_live_owner(store, claim));
     let abandoned = claims.len();
     claims.into_iter().try_for_each(|claim| abandon(store, &claim))?;
 
@@ -53,6 +52,10 @@ pub(super) fn recover(
     drop(view);
     telemetry::recovered(replayed, abandoned);
     upkeep.finish_recovery(rows_bytes)
+}
+
+fn has_live_owner(store: &OpenStore, claim: &Record) -> bool {
+    store.guests.contains(&claim.version.token.process())
 }
 
 fn abandon(store: &OpenStore, claim: &Record) -> Result<()> {
@@ -77,10 +80,11 @@ fn upgrade(store: &OpenStore, commit: u64, (format, ring): (u32, Ring)) -> Resul
     super::match_catalog(journal.file(), &store.catalog, commit, ring)
 }
 
-/// Moves the catalog's claims to the archive, a few at a time, and counts them. Those that the disk
-/// has no room for stay in the catalog, with their leases over.
+/// Moves the catalog's claims of dead processes to the archive, a few at a time, and counts them.
+/// Those that the disk has no room for stay in the catalog, with their leases over.
 fn abandon_saved_claims(store: &OpenStore, ring: Ring) -> Result<usize> {
     let (OpenStore { keyspace, upkeep, catalog, config, .. }, mut after) = (store, Vec::new());
+    let known: HashSet<_> = keyspace.open_claims(|_| true).iter().map(|it| it.id.clone()).collect();
     let mut count = 0;
     loop {
         let (mut claims, mut cost) = (Vec::<Record>::new(), Cost::default());
@@ -92,7 +96,14 @@ fn abandon_saved_claims(store: &OpenStore, ring: Ring) -> Result<usize> {
             Ok(if is_full { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         })?;
         let Some(last) = claims.last() else { return Ok(count) };
-        (after, count) = (last.id.as_bytes().into(), count + claims.len());
+        after = last.id.as_bytes().into();
+        let mut live = claims.extract_if(.., |claim| has_live_owner(store, claim));
+        live.try_for_each(|it| if known.contains(&it.id) { Ok(()) } else { upkeep.adopt(it) })?;
+        drop(live);
+        count += claims.len();
+        if claims.is_empty() {
+            continue;
+        }
 
         let Keyspace { journal, reserve, clock, .. } = &**keyspace;
         let needed_bytes = journal.reserve_for_only(cost, Priority::Low);

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 pub use key::TableRow;
 pub(crate) use key::{tenant_prefix, usage};
 use onceward_core::{Blob, Result, Ticket};
+pub use transaction::TransactionLimits;
 pub(crate) use transaction::{OpenTransaction, RowWrites};
 use turns::Turns;
 
@@ -30,7 +31,6 @@ pub(crate) struct Tables {
     /// How often reads of ranges have passed over a recent removal.
     passed_rows: AtomicU64,
     pub(crate) turns: Turns,
-    transaction_bytes_max: usize,
 }
 
 pub(crate) fn cost_of(rows: &[RowWrite]) -> Cost {
@@ -38,9 +38,9 @@ pub(crate) fn cost_of(rows: &[RowWrite]) -> Cost {
 }
 
 impl Tables {
-    pub(crate) fn new(catalog: Arc<Catalog>, transaction_bytes_max: usize) -> Self {
+    pub(crate) fn new(catalog: Arc<Catalog>) -> Self {
         let (recent, passed_rows, turns) = Default::default();
-        Self { catalog, recent, passed_rows, turns, transaction_bytes_max }
+        Self { catalog, recent, passed_rows, turns }
     }
 
     /// Whether the caller is to run a checkpoint. Without it, a table that is emptied from its

@@ -20,6 +20,15 @@ const CLEAR_ROWS: usize = 64;
 /// So many queues can be emptied side by side in one transaction, at no cost for what is gone.
 const EMPTY_SPANS_MAX: usize = 64;
 
+/// What one transaction may do.
+#[derive(Clone, Copy, Debug)]
+pub struct TransactionLimits {
+    /// The most that it writes.
+    pub written_bytes: usize,
+    /// The most that one read of a range returns.
+    pub range_bytes: usize,
+}
+
 /// Writes to a tenant's tables, with the bytes that they replace and add.
 #[derive(Default)]
 pub(crate) struct RowWrites {
@@ -46,6 +55,7 @@ struct Written {
 pub(crate) struct OpenTransaction<'a> {
     tables: &'a Tables,
     tenant: &'a TenantName,
+    limits: TransactionLimits,
     written: BTreeMap<Blob, Written>,
     written_bytes: usize,
     adjacent: u64,
@@ -58,10 +68,15 @@ pub(crate) struct OpenTransaction<'a> {
 }
 
 impl<'a> OpenTransaction<'a> {
-    pub(crate) fn new(tables: &'a Tables, tenant: &'a TenantName) -> Self {
+    pub(crate) fn new(
+        tables: &'a Tables,
+        tenant: &'a TenantName,
+        limits: TransactionLimits,
+    ) -> Self {
         Self {
             tables,
             tenant,
+            limits,
             written: BTreeMap::new(),
             written_bytes: 0,
             adjacent: 0,
@@ -122,7 +137,7 @@ impl<'a> OpenTransaction<'a> {
         };
         let write = RowWrite { key, value };
         self.written_bytes += write.bytes_bound();
-        let limit = self.tables.transaction_bytes_max;
+        let limit = self.limits.written_bytes;
         if self.written_bytes > limit {
             return Err(Error::new(
                 ErrorKind::TooLarge,
@@ -167,12 +182,21 @@ impl<'a> OpenTransaction<'a> {
     fn committed_rows(&self, span: Range<&Vec<u8>>, limit: usize) -> Result<Vec<Row>> {
         let bounds = (Bound::Included(span.start.as_slice()), Bound::Excluded(span.end.as_slice()));
         let (mut rows, mut newer_keys) = (Vec::<Row>::new(), Vec::new());
-        let recent = self.tables.recent.read();
+        let (recent, mut bytes) = (self.tables.recent.read(), 0);
+        let mut copy = |key: &[u8], value: &[u8]| {
+            bytes += size_of::<Row>() + key.len() + value.len();
+            if bytes > self.limits.range_bytes {
+                let limit = self.limits.range_bytes;
+                let message = format!("the range holds over {limit} bytes: read it in parts");
+                return Err(Error::new(ErrorKind::TooLarge, message));
+            }
+            Ok((key.to_vec(), value.to_vec()))
+        };
         for (key, (value, ticket)) in recent.range::<[u8], _>(bounds) {
             self.saw(*ticket);
             newer_keys.push(key.clone());
             let value = value.as_ref().filter(|_| !self.written.contains_key(key));
-            rows.extend(value.map(|value| (key.to_vec(), value.to_vec())));
+            rows.extend(value.map(|value| copy(key, value)).transpose()?);
             if rows.len() == limit {
                 break;
             }
@@ -187,7 +211,7 @@ impl<'a> OpenTransaction<'a> {
         snapshot.range(Table::Rows, bounds, |key, value| {
             let is_replaced = newer_keys.binary_search_by(|newer| (**newer).cmp(key)).is_ok();
             if !is_replaced && !self.written.contains_key(key) {
-                rows.push((key.to_vec(), value.to_vec()));
+                rows.push(copy(key, value)?);
                 wanted -= 1;
             }
             Ok(if wanted > 0 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })

@@ -125,6 +125,14 @@ impl Upkeep {
         self.keyspace.journal.drain().and_then(|()| self.checkpoint())
     }
 
+    /// Sets or clears the mark by which the store refuses clear text.
+    pub(crate) fn set_encrypts(&self, encrypts: bool) -> Result<()> {
+        self.take_turn(|state| {
+            state.meta.flags.encrypts = encrypts;
+            self.commit(state, |_| Ok(())).map(|()| self.keyspace.encrypts.store(encrypts, Relaxed))
+        })
+    }
+
     /// Makes a claim in the catalog known to this opening.
     pub(crate) fn adopt(&self, claim: Record) -> Result<()> {
         let number = self.keyspace.adopt(claim)?;

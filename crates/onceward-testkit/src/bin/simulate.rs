@@ -5,7 +5,7 @@ use std::time::Instant;
 use clap::Parser;
 use onceward_testkit::disk::Fault;
 use onceward_testkit::sim::{Faults, Report, run_seed};
-use onceward_testkit::{actions, damage, stack};
+use onceward_testkit::{actions, damage, processes, stack};
 
 #[derive(Parser)]
 #[command(about = "Runs onceward on a simulated disk, and checks it against a model")]
@@ -43,12 +43,29 @@ struct Args {
     /// Cut a migration and each operator's action off at every I/O operation
     #[arg(long, group = "mode")]
     actions: bool,
+    /// Close, kill and stop real processes that share a store, until it has changed hosts this often
+    #[arg(long, group = "mode")]
+    host_changes: Option<u64>,
+    /// Be one of those processes
+    #[arg(long, group = "mode", hide = true)]
+    member_of: Option<std::path::PathBuf>,
 }
 
 fn main() {
     let (args, began) = (Args::parse(), Instant::now());
     if let Some(flips) = args.bit_flips {
         println!("{:?} in {:.1?}", damage::flip_bits(args.seed, flips), began.elapsed());
+        return;
+    }
+    if let Some(directory) = args.member_of {
+        return processes::member::run(&directory);
+    }
+    if let Some(changes) = args.host_changes {
+        let counts = processes::run(args.seed, changes);
+        println!(
+            "{changes} changes of host in {:.1?}, no guarantee broken: {counts:?}",
+            began.elapsed()
+        );
         return;
     }
     if args.actions {

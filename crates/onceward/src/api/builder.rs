@@ -1,13 +1,17 @@
 use std::panic::AssertUnwindSafe;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use onceward_core::{Backend, Clock, EncryptionMark, ManualClock, Result, Span, SystemClock};
+use onceward_core::error::reworded;
+use onceward_core::{
+    Backend, Clock, EncryptionMark, ErrorKind, ManualClock, ProcessId, Result, Span, SystemClock,
+    random_u64,
+};
 use onceward_engine::fs::{Directory, MemoryDirectory, OsDirectory};
 use onceward_engine::{Config, Engine, Opening, Threads};
 
-use crate::api::admin::Listener;
+use crate::api::open;
 use crate::api::store::Store;
 use crate::base::downstream::DownstreamKeys;
 use crate::base::limits::Limits;
@@ -73,6 +77,7 @@ pub struct Builder {
     pub(crate) create: bool,
     lock_wait: Duration,
     admin_socket: bool,
+    multi_process: bool,
     allows_network_file_system: bool,
     reserve_bytes: Option<u64>,
     pub(crate) background_sweep: bool,
@@ -114,6 +119,7 @@ impl Default for Builder {
             create: true,
             lock_wait: Duration::ZERO,
             admin_socket: false,
+            multi_process: false,
             allows_network_file_system: false,
             reserve_bytes: None,
             background_sweep: true,
@@ -210,7 +216,8 @@ impl Builder {
     }
 
     /// How long opening waits for another process to let go of the directory, as in a restart
-    /// that overlaps the old process. By default it fails at once.
+    /// that overlaps the old process. By default it fails at once, or with
+    /// [`multi_process`](Self::multi_process) after 10 seconds in which it could not join.
     pub fn lock_wait(self, lock_wait: Duration) -> Self {
         Self { lock_wait, ..self }
     }
@@ -221,6 +228,40 @@ impl Builder {
     /// On Windows it does nothing.
     pub fn admin_socket(self, admin_socket: bool) -> Self {
         Self { admin_socket, ..self }
+    }
+
+    /// Lets several processes on this machine have the store open at once, each with the whole API
+    /// and all guarantees. Every one of them must set it. The tool can then reach the store too.
+    ///
+    /// The first is the *host*, and the others are its *guests*, which send their writes through a
+    /// Unix socket in the directory. When the host closes or dies, a guest takes over, and calls
+    /// wait meanwhile. A process keeps its claims for as long as it lives.
+    ///
+    /// - A guest's call gets [`Unavailable`](crate::ErrorKind::Unavailable) after 10 seconds without a
+    ///   word from a host.
+    /// - So does a guest's closure over the tables, if it runs for over 5 seconds or the host changes
+    ///   meanwhile. Nothing is written then, and you may repeat the call.
+    /// - A guest does not join a host that [syncs](Self::durability) less than it asks for.
+    /// - The host's settings for the clock, the reserve and the sweep hold for all.
+    ///
+    /// ```
+    /// use onceward::{Fingerprint, Outcome, Store};
+    ///
+    /// # let directory = tempfile::tempdir().unwrap();
+    /// let open = || Store::builder().multi_process(true).open(&directory);
+    /// let (old, new) = (open()?, open()?);
+    /// let outcome = new.tenant("shop")?.claim("order-1", Fingerprint::of("pay")).blocking()?;
+    /// let Outcome::Claimed(claim) = outcome else { panic!("the key is new") };
+    ///
+    /// old.close().blocking()?;
+    /// claim.complete("receipt").blocking()?;
+    /// assert!(!new.stats().blocking()?.is_guest);
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    ///
+    /// On Windows, opening is then [`Unsupported`](crate::ErrorKind::Unsupported).
+    pub fn multi_process(self, multi_process: bool) -> Self {
+        Self { multi_process, ..self }
     }
 
     /// Accepts a directory on NFS, SMB, FUSE or a virtual machine's shared folder. The store's lock
@@ -312,10 +353,18 @@ impl Builder {
     pub fn open(self, directory: impl AsRef<Path>) -> Result<Store> {
         let files = OsDirectory::new(directory.as_ref());
         let files = if self.allows_network_file_system { files.allow_network() } else { files };
-        let store = outlast_cancelled_jobs(|| self.open_in(&files, |_| {}))?;
+        if self.multi_process {
+            return open::join(&self, files);
+        }
+        let store = outlast_cancelled_jobs(|| self.open_in(&files, |_| {})).map_err(|error| {
+            let hint = "To share it, open it in each process with multi_process(true)";
+            match error.kind() {
+                ErrorKind::Locked => reworded(error.clone(), format!("{error}. {hint}")),
+                _ => error,
+            }
+        })?;
         if self.admin_socket {
-            let listener = Listener::start(directory.as_ref(), Arc::downgrade(&store.0))?;
-            *store.0.admin_socket.lock() = Some(Box::new(listener));
+            open::listen_for_the_tool(&store, directory.as_ref())?;
         }
         Ok(store)
     }
@@ -338,15 +387,17 @@ impl Builder {
         let mut config = self.engine_config()?;
         adjust(&mut config);
         let engine = Arc::new(Engine::open(directory, config)?);
-        self.store_on(engine.clone(), Some(engine))
+        self.store_on(engine.clone(), OnceLock::from(engine).into(), random_process_id()?)
     }
 
     pub(crate) fn store_on(
         &self,
         backend: Arc<dyn Backend>,
-        engine: Option<Arc<Engine>>,
+        engine: Arc<OnceLock<Arc<Engine>>>,
+        process: ProcessId,
     ) -> Result<Store> {
-        Ok(Store(StoreState::new(backend, engine, self.settings()?, self.keys()?)?.into()))
+        let (settings, keys) = (self.settings()?, self.keys()?);
+        Ok(Store(StoreState::new(backend, engine, process, settings, keys)?.into()))
     }
 
     pub(crate) fn keys(&self) -> Result<Encryption> {
@@ -367,10 +418,13 @@ impl Builder {
         })
     }
 
-    fn engine_config(&self) -> Result<Config> {
+    pub(super) fn largest_write(&self) -> u64 {
+        (self.limits.result + self.limits.transaction) as u64
+    }
+
+    pub(super) fn engine_config(&self) -> Result<Config> {
         let defaults = Config::default();
-        let largest_write = (self.limits.result + self.limits.transaction) as u64;
-        let journal_bytes = defaults.journal_bytes.max(4 * largest_write);
+        let journal_bytes = defaults.journal_bytes.max(4 * self.largest_write());
         Ok(Config {
             durability: match self.durability {
                 Durability::Synced => onceward_engine::Durability::Synced,
@@ -392,4 +446,8 @@ impl Builder {
             ..defaults
         })
     }
+}
+
+pub(super) fn random_process_id() -> Result<ProcessId> {
+    random_u64().map(ProcessId)
 }

@@ -11,13 +11,17 @@ pub use crate::api::admin::Client;
 pub use crate::api::admin::{Request, Response, Snapshot, TenantUsage, WireResolution, execute};
 pub use crate::base::executor::postpone_yield;
 pub use crate::claim::outcome::Answer;
+#[cfg(unix)]
+pub use crate::processes::presence::{ProcessInfo, live_processes};
+#[cfg(unix)]
+pub use crate::processes::wire::decode_untrusted;
 pub use crate::records::import_rows::StoredRow;
 use onceward_core::rules::{Action, Takeover};
 use onceward_core::{
     Backend, Caller, Clock, EncryptionMark, Error, ErrorKind, Fingerprint, Result, ResultForm, Swap,
 };
 
-use crate::api::builder::Builder;
+use crate::api::builder::{Builder, random_process_id};
 use crate::api::store::Store;
 use crate::base::op::Op;
 use crate::base::stats::Counted;
@@ -65,7 +69,7 @@ pub fn backend_settings(builder: &Builder) -> Result<BackendSettings> {
 
 /// A store on a shared backend.
 pub fn store_on(builder: &Builder, backend: Arc<dyn Backend>) -> Result<Store> {
-    builder.store_on(backend, None)
+    builder.store_on(backend, Arc::default(), random_process_id()?)
 }
 
 /// An embedded store in any directory, with the engine's own settings adjusted.
@@ -149,6 +153,11 @@ pub fn count_unprotected(store: &Store) {
 /// Whether both are handles of one open store.
 pub fn is_same_store(one: &Store, other: &Store) -> bool {
     Arc::ptr_eq(&one.0, &other.0)
+}
+
+/// The opening that owns the claim.
+pub fn process_of(claim: &Claim) -> onceward_core::ProcessId {
+    claim.ownership().claimed.version.token.process()
 }
 
 /// The backend that the claim was made on.

@@ -3,7 +3,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use onceward_core::{Result, TenantName};
-use onceward_engine::fs::OsDirectory;
 
 use crate::api::builder::Builder;
 use crate::api::close::CloseOp;
@@ -106,6 +105,7 @@ impl Store {
     ///
     /// `destination` is an empty directory, or an earlier backup of this store that has taken no
     /// write. Then only what is new is copied, and the earlier backup stays whole if this one fails.
+    /// With [`multi_process`](Builder::multi_process) the host writes it, and must see the same path.
     ///
     /// ```
     /// # use onceward::{Fingerprint, Store};
@@ -118,11 +118,7 @@ impl Store {
     /// ```
     pub fn backup(&self, destination: impl AsRef<Path>) -> Op<u64> {
         let (store, destination) = (self.clone(), PathBuf::from(destination.as_ref()));
-        Op::new(|_| async move {
-            let copied =
-                store.0.engine()?.backup(OsDirectory::new(destination), Arc::new(|_, _| {}));
-            Ok(copied.await?.records)
-        })
+        Op::new(|_| async move { store.0.backend.backup(&destination).await })
     }
 
     /// Refuses new claims on every handle, lets open ones finish, and closes the store.

@@ -1,6 +1,6 @@
 use onceward_core::{Blob, Error, ErrorKind, Result};
 
-const NAME_BYTES_MAX: usize = 4096;
+pub(crate) const NAME_BYTES_MAX: usize = 4096;
 const PAYLOAD_BYTES_MAX: usize = 64 << 20;
 
 /// The sizes that a store accepts, in bytes.

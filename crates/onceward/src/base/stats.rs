@@ -59,6 +59,11 @@ pub struct Stats {
     pub results_not_stored: u64,
     /// Requests that a route chose to run without a claim, because the store was down.
     pub unprotected: u64,
+    /// Whether another process hosts this [shared](crate::Builder::multi_process) store. The fields
+    /// from `disk_bytes` on are then the host's.
+    pub is_guest: bool,
+    /// How often the store has changed hosts.
+    pub host_changes: u64,
     /// The disk space that the store's files take.
     pub disk_bytes: u64,
     /// Writes to the journal.
@@ -103,6 +108,8 @@ impl Stats {
             claim_errors: count(Counted::ClaimError),
             results_not_stored: count(Counted::ResultNotStored),
             unprotected: count(Counted::Unprotected),
+            is_guest: backend.is_guest,
+            host_changes: backend.host_changes,
             disk_bytes: engine.disk_bytes,
             writes: engine.writes,
             groups: engine.groups,

@@ -13,6 +13,29 @@ use onceward_core::callback::contain;
 #[cfg(feature = "metrics")]
 const DOUBTS_EXPIRED: &str = "onceward_doubts_expired_total";
 
+#[cfg(feature = "metrics")]
+const HOST_CHANGES: &str = "onceward_host_changes_total";
+
+/// Reports that the store has a new host, which may be this process.
+#[cfg(unix)]
+pub(crate) fn host_changed(host: onceward_core::ProcessId, is_this_process: bool) {
+    #[cfg(feature = "metrics")]
+    contain(|| metrics::counter!(HOST_CHANGES).increment(1));
+    #[cfg(feature = "tracing")]
+    contain(
+        || tracing::info!(target: "onceward", %host, is_this_process, "the store has a new host"),
+    );
+}
+
+/// Reports why a guest refuses calls, or why a host has ended a guest's connection.
+#[cfg(unix)]
+pub(crate) fn connection_failed(cause: &dyn std::fmt::Display) {
+    #[cfg(feature = "tracing")]
+    contain(
+        || tracing::error!(target: "onceward", %cause, "two processes of the store cannot talk"),
+    );
+}
+
 impl Counters {
     pub(crate) fn note_claim(&self, outcome: Counted, id: &RecordId, error: Option<&Error>) {
         self.count(outcome);
@@ -76,7 +99,9 @@ pub(crate) fn register_counters() {
         contain(|| counter(event).increment(0));
     }
     #[cfg(feature = "metrics")]
-    contain(|| metrics::counter!(DOUBTS_EXPIRED).increment(0));
+    for name in [DOUBTS_EXPIRED, HOST_CHANGES] {
+        contain(|| metrics::counter!(name).increment(0));
+    }
 }
 
 pub(crate) fn set_gauges(stats: &Stats) {

@@ -133,6 +133,7 @@ impl Ownership {
             may_be_unsynced: self.success_may_be_unsynced && matches!(action, Action::Complete(..)),
             write: rules::act(self.newest(state), state.version, action),
             quota: onceward_core::Quota::default(),
+            cap: None,
             has_waited_for_room: false,
             hash: Some(self.hash),
         }

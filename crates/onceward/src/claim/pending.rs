@@ -69,6 +69,7 @@ impl PendingClaim {
             write: Write::Put(self.machine.proposal()),
             quota,
             may_be_unsynced: false,
+            cap: None,
             has_waited_for_room: false,
             hash,
         }

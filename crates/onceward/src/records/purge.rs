@@ -19,7 +19,8 @@ struct Pace(Option<Instant>);
 impl Pace {
     async fn pause(&mut self, store: &StoreState) {
         // A store in memory has no disk to share, and its calls must not depend on real time.
-        let is_in_memory = store.engine().is_ok_and(|engine| engine.threads() != Threads::Own);
+        let is_in_memory =
+            store.engine().is_ok_and(|engine| engine.config().threads != Threads::Own);
         if let Some(began) = self.0.filter(|_| !is_in_memory) {
             with_contained_waker(delay(began.elapsed())).await;
         }

@@ -105,6 +105,10 @@ impl Backend for Refusing {
         ready(refusal())
     }
 
+    fn backup(&self, _: &std::path::Path) -> Reply<u64> {
+        ready(refusal())
+    }
+
     fn close(&self) -> Reply<()> {
         ready(refusal())
     }

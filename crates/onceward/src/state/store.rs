@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 use onceward_core::{
-    Backend, Blob, Clock, DownstreamScope, EncryptionMark, Error, ErrorKind, Extras, RecordId,
-    Result, ResultForm, Span, TenantName, Token, TokenMint, random_u64,
+    Backend, Blob, Clock, DownstreamScope, EncryptionMark, Error, ErrorKind, Extras, ProcessId,
+    RecordId, Result, ResultForm, Span, TenantName, Token, TokenMint,
 };
 use onceward_engine::Engine;
 use parking_lot::{Mutex, RwLock};
@@ -44,7 +44,8 @@ pub(crate) struct StoreState {
     /// directory is unlocked.
     pub(crate) admin_socket: Mutex<Option<Box<dyn Send>>>,
     pub(crate) backend: OpenersBackend,
-    engine: Option<Arc<Engine>>,
+    /// Set if this process holds an embedded store's lock, or once it does.
+    engine: Arc<OnceLock<Arc<Engine>>>,
     pub(crate) settings: Settings,
     /// What each claim's extras start as.
     pub(crate) plain_extras: Option<Arc<Extras>>,
@@ -62,7 +63,8 @@ pub(crate) struct StoreState {
 impl StoreState {
     pub(crate) fn new(
         backend: Arc<dyn Backend>,
-        engine: Option<Arc<Engine>>,
+        engine: Arc<OnceLock<Arc<Engine>>>,
+        process: ProcessId,
         settings: Settings,
         encryption: Encryption,
     ) -> Result<Self> {
@@ -79,7 +81,7 @@ impl StoreState {
             encryption,
             overrides: RwLock::default(),
             ever_overridden: false.into(),
-            tokens: TokenMint::new(random_u64()?).into(),
+            tokens: TokenMint::new(process.0).into(),
             open_claims: CachePadded::default(),
             waiters: Waiters::default(),
             counters: CachePadded::default(),
@@ -161,7 +163,7 @@ impl StoreState {
         self.refuse_fork()?;
         let unsupported =
             || Error::new(ErrorKind::Unsupported, "only an embedded store can do this");
-        self.engine.as_ref().ok_or_else(unsupported)
+        self.engine.get().ok_or_else(unsupported)
     }
 }
 
