@@ -155,3 +155,16 @@ fn a_guest_takes_a_backup() {
         b"done"
     );
 }
+
+#[test]
+fn a_guest_closes_although_its_reads_never_pause() {
+    let directory = scratch();
+    let (_host, guest) = (join(&directory), join(&directory));
+    let shop = guest.tenant("shop").unwrap();
+    std::thread::scope(|scope| {
+        for _ in 0..16 {
+            scope.spawn(|| while shop.get("key").blocking().is_ok() {});
+        }
+        guest.close().blocking().unwrap();
+    });
+}

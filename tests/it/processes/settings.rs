@@ -148,3 +148,14 @@ fn a_guests_keys_stay_with_it_and_make_the_store_one_that_encrypts() {
     );
     assert!(files_in(&directory).values().all(|file| !file.windows(5).any(|it| it == b" 4242")));
 }
+
+#[test]
+fn a_guest_that_takes_over_syncs_as_much_as_the_host_before_it() {
+    let directory = scratch();
+    let host = join(&directory);
+    let relaxed = Store::builder().multi_process(true).durability(Durability::Relaxed(HOUR));
+    let next = relaxed.open(&directory).unwrap();
+    drop(host);
+    eventually(|| !is_guest(&next));
+    assert!(join(&directory).stats().blocking().unwrap().synced);
+}

@@ -252,7 +252,8 @@ impl Keyspace {
     pub(crate) fn watch(&self, claim: &Record) -> Option<EventListener> {
         let hash = self.hash(&claim.id);
         let (mut shard, found) = self.find(hash, &claim.id, Thread::Callers(Caller::Async)).ok()?;
-        found.record.filter(|record| record.version == claim.version)?;
+        // `end_lease` keeps the version.
+        found.record.filter(|it| it.version == claim.version && it.is_held(self.clock.now()))?;
         Some(shard.watched.entry(hash).or_default().listen())
     }
 

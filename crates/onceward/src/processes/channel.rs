@@ -1,6 +1,7 @@
 //! Messages on a stream, each behind its length, and a thread's wait for them.
 
 use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -51,16 +52,22 @@ impl Outbox {
         self.sent = 0;
     }
 
-    /// Writes as much as the stream takes.
-    pub(super) fn flush(&mut self, mut stream: &UnixStream) -> io::Result<()> {
+    /// Writes as much as the stream takes. A failure ends this direction, because answers are matched
+    /// by their order and none may follow a gap. What the other end has sent can still be read.
+    pub(super) fn flush(&mut self, mut stream: &UnixStream) {
         if self.is_empty() {
-            return Ok(());
+            return;
         }
-        self.sent += unless_busy(stream.write(&self.bytes[self.sent..]))?.unwrap_or_default();
+        match unless_busy(stream.write(&self.bytes[self.sent..])) {
+            Ok(written) => self.sent += written.unwrap_or_default(),
+            Err(_) => {
+                let _ = stream.shutdown(Shutdown::Write);
+                self.sent = self.bytes.len();
+            }
+        }
         if self.sent == self.bytes.len() {
             self.clear();
         }
-        Ok(())
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use onceward_core::{
-    Access, Blob, Caller, Ending, Error, ErrorKind, Job, KeyBounds, RecordId, Reply, Result, Row,
-    Seen, Swap, Swapped, TableBackend, TenantName, Transaction, Uncertain, codec, ready,
+    Access, Blob, Caller, Ending, Error, ErrorKind, Expect, Job, KeyBounds, Record, RecordId,
+    Reply, Result, Row, Seen, State, Swap, Swapped, TableBackend, TenantName, Transaction,
+    Uncertain, codec, ready,
 };
 use serde::de::DeserializeOwned;
 
@@ -67,17 +69,16 @@ impl RemoteTransaction<'_> {
             Ending::CommitWith(swap) => (true, Some(Swap::clone(swap))),
             other => (matches!(other, Ending::Commit), None),
         };
+        let sent_at = Instant::now();
         let (ended, state) = (self.send(turn, TableAction::End(ending)), self.state.clone());
         Box::pin(async move {
             match (ended.await, swap) {
                 (Ok(Some(swapped)), _) => codec::decode(&swapped),
                 (Ok(None), Some(swap)) => {
                     let seen = state.ask(Call::Load(swap.write.id().clone())).await;
-                    fate_of(&swap, seen.map_err(Uncertain::uncertain)?).map(Some)
+                    fate_of(&swap, seen.map_err(Uncertain::uncertain)?, sent_at.elapsed()).map(Some)
                 }
-                (Ok(None), None) if writes => {
-                    Err(Error::new(ErrorKind::Unavailable, "the store changed hosts").uncertain())
-                }
+                (Ok(None), None) if writes => Err(lost_commit()),
                 (Ok(None), None) => Err(turn_is_over()),
                 (Err(error), _) if writes && error.kind() == ErrorKind::Unavailable => {
                     Err(error.uncertain())
@@ -89,16 +90,26 @@ impl RemoteTransaction<'_> {
 }
 
 /// A commit whose answer was lost cannot be sent again, because other closures may have run since.
-/// Its key shows what became of it.
-fn fate_of(commit: &Swap, seen: Seen) -> Result<Swapped> {
-    let own_version = commit.write.record().map(|record| record.version);
-    match &seen.record {
-        Some(record) if Some(record.version) == own_version => {
-            Ok(Swapped::Applied(record.written_at))
+/// Its key shows what became of it, unless the record may have come and gone in the `time` since.
+fn fate_of(commit: &Swap, seen: Seen, time: Duration) -> Result<Swapped> {
+    let (own, found) = (commit.write.record(), seen.record.as_deref());
+    let may_have_expired = own.is_none_or(|own| Duration::from(own.keep) <= time);
+    match (found, commit.expect) {
+        (Some(found), _) if Some(found.version) == own.map(|own| own.version) => {
+            Ok(Swapped::Applied(found.written_at))
         }
-        found if commit.expect.is_met(found.as_deref(), seen.now) => Err(turn_is_over()),
-        _ => Ok(Swapped::Refused(seen)),
+        (Some(_), expect) if expect.is_met(found, seen.now) => Err(turn_is_over()),
+        _ if may_have_expired => Err(lost_commit()),
+        (None, Expect::Vacant) => Err(turn_is_over()),
+        (None | Some(Record { state: State::Erased | State::Forgotten, .. }), _) => {
+            Err(lost_commit())
+        }
+        (Some(_), _) => Ok(Swapped::Refused(seen)),
     }
+}
+
+fn lost_commit() -> Error {
+    Error::new(ErrorKind::Unavailable, "the store changed hosts during the commit").uncertain()
 }
 
 impl Transaction for RemoteTransaction<'_> {

@@ -49,7 +49,12 @@ impl Host {
 
     pub(super) fn welcome(&self) -> Welcome {
         let (identity, encrypts) = (self.engine.identity(), self.engine.encrypts());
-        Welcome { host: self.process, identity, encrypts }
+        Welcome {
+            host: self.process,
+            identity,
+            durability: self.engine.config().durability,
+            encrypts,
+        }
     }
 
     /// Serves a guest for as long as it is connected.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use onceward_core::{EncryptionMark, Error, ErrorKind, Result};
 use onceward_engine::fs::{Directory, OsDirectory};
-use onceward_engine::{Config, Engine, Identity, Opening, Sharing};
+use onceward_engine::{Config, Engine, Opening, Sharing};
 
 use super::host::Host;
 use super::listener::{Listener, ServiceSlot};
@@ -53,9 +53,11 @@ impl Joiner {
         }
     }
 
-    /// From here on it accepts only this store, never creates one, and leaves its mark alone.
-    pub(super) fn keep_to(&mut self, store: Identity) {
-        self.config.sharing = Sharing::TakingOver(store);
+    /// From here on it accepts only this store, never creates one, and leaves its mark alone. If it
+    /// takes over, it syncs as this host did, since the other guests may count on that.
+    pub(super) fn follow(&mut self, host: Welcome) {
+        self.config.sharing = Sharing::TakingOver(host.identity);
+        self.config.durability = host.durability;
         self.config.opening = Opening::Existing;
         self.config.encryption_mark = EncryptionMark::Leave;
     }

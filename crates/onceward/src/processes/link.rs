@@ -33,13 +33,13 @@ const UNANSWERED_BYTES_MAX: usize = 64 << 20;
 const CALLS_MAX: usize = 32 << 10;
 const TICK: Duration = Duration::from_millis(100);
 /// A longer gap between two looks at the clock means that this process itself was stopped.
-const TICK_MAX: Duration = Duration::from_secs(1);
+const TICK_MAX: Duration = Duration::from_secs(2);
 
 pub(super) struct Link {
     state: Mutex<State>,
     /// Set once this process hosts, at the moment when no swap is left to go before later ones.
     pub(super) hosted: Arc<OnceLock<Arc<Engine>>>,
-    pub(super) wakeup: Wakeup,
+    wakeup: Wakeup,
     has_room: Event,
     message_bytes_max: usize,
 }
@@ -59,6 +59,8 @@ struct State {
     unstored: Vec<(Unanswered, Vec<u8>)>,
     calls: HashMap<CallId, oneshot::Sender<Result<Option<Blob>>>>,
     last_call: CallId,
+    /// It then takes only the writes that end claims, so that a close comes to its end.
+    is_closing: bool,
     /// Why calls are refused for now, or for good if the store has stopped.
     refusal: Option<Error>,
 }
@@ -111,6 +113,10 @@ fn received<T: Send + 'static>(receiver: oneshot::Receiver<Result<T>>) -> Reply<
     Box::pin(receiver.map(move |answer| answer.unwrap_or_else(failed)))
 }
 
+pub(super) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the store is closed")
+}
+
 fn overloaded() -> Error {
     Error::new(ErrorKind::Unavailable, "too many calls are waiting for the store's host")
 }
@@ -153,6 +159,7 @@ impl Link {
                 return ready(Err(refusal.clone()));
             }
             Some(refusal) => (None, ready(Err(refusal.clone().uncertain()))),
+            None if state.is_closing && !is_ending => return ready(Err(closed())),
             None if is_full && !is_ending => return ready(Err(overloaded())),
             None => {
                 let (sender, receiver) = oneshot::channel();
@@ -199,6 +206,7 @@ impl Link {
         let pushed = match &state.refusal {
             _ if self.hosted.get().is_some() => return (id, ready(Ok(None))),
             Some(refusal) => Err(refusal.clone()),
+            None if state.is_closing => Err(closed()),
             None if is_full => Err(overloaded()),
             None => self.push(&mut state, &message(id)),
         };
@@ -220,6 +228,11 @@ impl Link {
         };
         let listener = is_full().then(|| self.has_room.listen()).filter(|_| is_full())?;
         Some(Box::pin(listener))
+    }
+
+    pub(super) fn begin_close(&self) {
+        self.state.lock().is_closing = true;
+        self.wakeup.set();
     }
 
     /// Whether a close has nothing left to wait for.
@@ -274,8 +287,7 @@ impl Link {
                     return;
                 }
             }
-            // After a failed write, the answers that the host has sent are still read to their end.
-            sending.flush(stream).unwrap_or_else(|_| sending.clear());
+            sending.flush(stream);
             if !sending.is_empty() {
                 return;
             }
@@ -298,7 +310,7 @@ impl Link {
         }
         let (swaps, mut bytes): (Vec<_>, _) = (state.swaps.drain(..replies.len()).collect(), 0);
         for (swap, reply) in swaps.iter().zip(&replies) {
-            if swap.is_last && reply.is_err() {
+            if swap.is_last && reply.as_ref().is_err_and(|it| it.kind() == ErrorKind::StorageFull) {
                 let message = state.kept.range(bytes..bytes + swap.bytes).copied().collect();
                 state.unstored.push((Unanswered { caller: None, ..*swap }, message));
             }
@@ -323,7 +335,7 @@ impl Link {
     fn disconnect(&self) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        for (swap, message) in state.unstored.drain(..) {
+        for (swap, message) in state.unstored.drain(..).filter(|_| !state.is_closing) {
             state.swaps.push_back(swap);
             state.kept.extend(message);
         }
@@ -397,7 +409,9 @@ impl Link {
 impl State {
     /// Writes the outbox on the caller's thread, which never waits, and says whether all of it went.
     fn send_now(&mut self) -> bool {
-        let stream = self.stream.as_ref().filter(|_| !self.is_sending);
-        stream.is_some_and(|stream| self.outbox.flush(stream).is_ok()) && self.outbox.is_empty()
+        if let Some(stream) = self.stream.as_ref().filter(|_| !self.is_sending) {
+            self.outbox.flush(stream);
+        }
+        self.outbox.is_empty()
     }
 }

@@ -17,7 +17,7 @@ use onceward_engine::{Config, Engine, Identity, Pool, Sharing, TransactionLimits
 use super::calls::transaction_limits;
 use super::host::Host;
 use super::join::{Joiner, Role};
-use super::link::{Link, Silence};
+use super::link::{Link, Silence, closed};
 use super::listener::{Listener, ServiceSlot};
 use super::presence::Presence;
 use super::socket::socket_error;
@@ -73,7 +73,6 @@ impl Member {
         let link = Link::new(joiner.guest_settings().message_bytes_max()).map_err(io_error)?;
         let (role, presence) = join_first(&joiner)?;
         let welcome = role.welcome();
-        joiner.keep_to(welcome.identity);
         if let Role::Host(host, _) = &role {
             link.hosted.get_or_init(|| host.engine.clone());
         }
@@ -91,7 +90,7 @@ impl Member {
         });
         let own_state = state.clone();
         spawn(THREAD_NAME, move || {
-            let run = std::panic::AssertUnwindSafe(|| own_state.run(role, &joiner, presence));
+            let run = std::panic::AssertUnwindSafe(|| own_state.run(role, &mut joiner, presence));
             let closed = std::panic::catch_unwind(run).unwrap_or_else(|panic| {
                 let cause = callback::panic_message(&*panic);
                 let error =
@@ -118,7 +117,7 @@ impl Member {
     pub(super) fn begin_close(&self) -> Reply<()> {
         let state = self.0.clone();
         let was_closing = state.is_closing.swap(true, SeqCst);
-        state.link.wakeup.set();
+        state.link.begin_close();
         state.closing_changed.notify(usize::MAX);
         Box::pin(async move {
             loop {
@@ -174,9 +173,10 @@ impl MemberState {
         self.is_closing.load(SeqCst) && self.link.is_settled()
     }
 
-    fn run(&self, mut role: Role, joiner: &Joiner, presence: Presence) -> Result<()> {
+    fn run(&self, mut role: Role, joiner: &mut Joiner, presence: Presence) -> Result<()> {
         let (mut presence, mut silence) = (Some(presence), Silence::new());
         loop {
+            joiner.follow(role.welcome());
             let (connection, last_host) = match role {
                 Role::Guest(connection, welcome) => (connection, welcome.host),
                 Role::Host(host, listener) => return self.host(&host, listener, joiner),
@@ -229,7 +229,7 @@ impl MemberState {
     }
 
     fn leave(&self) -> Result<()> {
-        if !self.link.refuse(Error::new(ErrorKind::Closed, "the store is closed")) {
+        if !self.link.refuse(closed()) {
             return Ok(());
         }
         let message = "the store closed before a host had answered all its writes";

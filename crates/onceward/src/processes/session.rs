@@ -126,8 +126,7 @@ impl Session {
                 }
             }
             let was_full = !self.may_answer();
-            // A guest that has died may have sent results before, so its messages are still read.
-            self.outbox.flush(stream).unwrap_or_else(|_| self.outbox.clear());
+            self.outbox.flush(stream);
             if was_full && self.may_answer() || !is_drained && self.may_read() {
                 continue;
             }

@@ -27,10 +27,16 @@ pub(super) struct Turns {
     shared: Arc<Shared>,
 }
 
+struct Turn {
+    steps: mpsc::Sender<(Step, Answer)>,
+    /// A step holds a clone until it has been answered.
+    unanswered: Arc<()>,
+}
+
 struct Shared {
     engine: Arc<Engine>,
     limits: TransactionLimits,
-    open: Mutex<HashMap<CallId, mpsc::Sender<(Step, Answer)>>>,
+    open: Mutex<HashMap<CallId, Turn>>,
     /// Counts the turns that ran out of time.
     expired: AtomicU64,
 }
@@ -53,7 +59,7 @@ impl Turns {
         let ((sender, steps), (began, has_begun)) = (mpsc::channel(), oneshot::channel());
         let (shared, name) = (self.shared.clone(), tenant.clone());
         let expired = shared.expired.load(SeqCst);
-        shared.open.lock().insert(turn, sender);
+        shared.open.lock().insert(turn, Turn { steps: sender, unanswered: Arc::default() });
         let job = move || {
             // A frozen guest would otherwise hold up the tenant once more for each turn that it awaits.
             if shared.expired.load(SeqCst) == expired {
@@ -70,11 +76,17 @@ impl Turns {
         }
     }
 
+    /// A turn takes one step at a time, so the host holds one answer for it at most.
     pub(super) fn step(&self, step: Step) -> Reply<Option<Blob>> {
         let (answer, receiver) = oneshot::channel();
-        let steps = self.shared.open.lock().get(&step.turn).cloned();
-        steps.into_iter().zip([(step, answer)]).for_each(|(steps, it)| drop(steps.send(it)));
-        answered(receiver)
+        let open = self.shared.open.lock();
+        let Some(turn) = open.get(&step.turn).filter(|it| Arc::strong_count(&it.unanswered) == 1)
+        else {
+            return ready(Ok(None));
+        };
+        drop(turn.steps.send((step, answer)));
+        let unanswered = turn.unanswered.clone();
+        Box::pin(async { (answered(receiver).await, unanswered).0 })
     }
 
     /// Gives up each turn that has not asked to commit.

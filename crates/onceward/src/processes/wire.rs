@@ -53,6 +53,7 @@ pub(super) type Admission = Result<Option<Welcome>, Failure>;
 pub(super) struct Welcome {
     pub(super) host: ProcessId,
     pub(super) identity: Identity,
+    pub(super) durability: Durability,
     pub(super) encrypts: bool,
 }
 
