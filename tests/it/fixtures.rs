@@ -245,7 +245,7 @@ fn the_encrypted_fixture_of_each_format_opens_whole() -> Result<()> {
         );
         let stored = internal::Snapshot::from(given_up).0;
         assert_eq!(stored.result_form(), Some(onceward_core::ResultForm::Typed));
-        assert!(stored.extras.unwrap().is_reported);
+        assert!(stored.reconciled().is_given_up);
         assert_eq!(resume_order(&tenant, "given up"), (7, mail_key.to_owned()));
         if version >= 3 {
             assert_eq!(read("turned away").status(), Status::TurnedAway);

@@ -76,7 +76,11 @@ async fn charge(run: u32, request: Request<String>) -> Result<Response<String>, 
 }
 
 fn serve(options: fn(IdempotencyLayer) -> IdempotencyLayer) -> SocketAddr {
-    let layer = IdempotencyLayer::new(Store::in_memory().unwrap(), |parts| {
+    serve_on(Store::in_memory().unwrap(), options)
+}
+
+fn serve_on(store: Store, options: fn(IdempotencyLayer) -> IdempotencyLayer) -> SocketAddr {
+    let layer = IdempotencyLayer::new(store, |parts| {
         Some(parts.headers.get("account")?.to_str().ok()?.into())
     });
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -221,4 +225,44 @@ async fn a_stream_passes_through_while_it_is_still_open() {
     let mut client = connect(serve(|layer| layer)).await;
     let echoes = client.streaming(request, ECHO.parse().unwrap(), Codec::default()).await;
     assert_eq!(echoes.unwrap().get_mut().message().await.unwrap().unwrap(), "hello");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_operator_resolves_a_call_only_with_an_answer_that_a_client_can_read() {
+    let directory = scratch();
+    let address = serve_on(Store::builder().admin_socket(true).open(&directory).unwrap(), |it| it);
+    let channel =
+        Channel::from_shared(format!("http://{address}")).unwrap().connect().await.unwrap();
+    let call = async |key: &str| {
+        let (mut request, mut client) =
+            (Request::new("status 4".to_owned()), tonic::client::Grpc::new(channel.clone()));
+        request.metadata_mut().insert("account", "alice".parse().unwrap());
+        request.metadata_mut().insert("idempotency-key", key.parse().unwrap());
+        client.ready().await.unwrap();
+        let answer = client.unary(request, CHARGE.parse().unwrap(), Codec::default()).await;
+        answer.map(Response::into_inner).map_err(|it| (it.code(), it.message().to_owned()))
+    };
+    let resolve = |key: &str, outcome: &str, option: &str, result: &str| {
+        tool([
+            &"resolve",
+            &directory.path(),
+            &"alice",
+            &key,
+            &outcome,
+            &option,
+            &"--result",
+            &result,
+            &"-y",
+            &"--json",
+        ])
+    };
+    for key in ["paid", "declined"] {
+        assert_eq!(call(key).await.unwrap_err().0, Code::DeadlineExceeded);
+    }
+    resolve("paid", "--complete", "--http-status=200", "ch_1").assert_failed(2, "--grpc-status");
+    // In protobuf, this is the string "ch_1" as the first field.
+    resolve("paid", "--complete", "--grpc-status=ok", "\n\x04ch_1").json();
+    resolve("declined", "--fail", "--grpc-status=9", "100% für nichts").json();
+    assert_eq!(call("paid").await, Ok("ch_1".into()));
+    assert_eq!(call("declined").await, Err((Code::FailedPrecondition, "100% für nichts".into())));
 }

@@ -38,6 +38,7 @@ mod processes;
 mod quotas;
 mod reconciler;
 mod run;
+mod service;
 mod shared;
 mod simulator;
 mod stress;

@@ -1,7 +1,6 @@
 //! The example `payments`, as a process that is killed and operated on.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -32,10 +31,7 @@ impl Payments {
         let mut command = Command::new(env!("CARGO_BIN_EXE_payments"));
         command.args(["--listen", "127.0.0.1:0", "--lease-seconds", "2", "--data"]).arg(data);
         command.args(options);
-        let mut process = Process::start(command.stderr(std::process::Stdio::null()));
-        let mut lines =
-            BufReader::new(process.0.stdout.take().unwrap()).lines().map_while(Result::ok);
-        let address = lines.next().unwrap().strip_prefix("listening on ").unwrap().parse().unwrap();
+        let (process, address, lines) = Process::serve(command.stderr(std::process::Stdio::null()));
         let charges = Arc::<Mutex<Vec<String>>>::default();
         let log = charges.clone();
         let key_in = |line: String| line.rsplit('"').nth(1).unwrap().to_owned();
@@ -176,4 +172,45 @@ async fn the_stripe_node_client_is_charged_once_and_raises_each_refusal() {
         "{output:?}"
     );
     assert_eq!(*service.charges.lock(), ["busy", "order"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_service_logs_each_change_that_an_operator_makes_and_no_result() {
+    let (data, logs) = (scratch(), scratch());
+    let (log, mut command) =
+        (logs.path().join("log"), Command::new(env!("CARGO_BIN_EXE_payments")));
+    drop(claim(&onceward::Store::open(&data).unwrap().tenant("alice").unwrap(), "stuck\n"));
+    command.args(["--listen", "127.0.0.1:0", "--data"]).arg(data.path());
+    let (service, ..) = Process::serve(command.stderr(std::fs::File::create(&log).unwrap()));
+    let (store, key) = (&data.path(), &"stuck\n");
+    tool([
+        &"resolve",
+        store,
+        &"alice",
+        key,
+        &"--complete",
+        &"--raw",
+        &"--result",
+        &"card 4242",
+        &"-y",
+        &"--json",
+    ])
+    .json();
+    tool([&"get", store, &"alice", key, &"--json"]).json();
+    tool([&"erase", store, &"alice", key, &"-y", &"--json"]).json();
+    tool([&"forget", store, &"alice", key, &"-y", &"--json"]).json();
+    tool([&"purge", store, &"alice", &"-y", &"--json"]).json();
+    service.terminate();
+    let log = std::fs::read_to_string(log).unwrap();
+    let changes =
+        Vec::from_iter(log.lines().filter(|line| line.contains("an operator has changed")));
+    assert_eq!(changes.len(), 4, "{log}");
+    for (line, action) in
+        changes.into_iter().zip(["resolve key \"stuck\\n\"", "erase", "forget", "purge"])
+    {
+        assert!(
+            line.contains(action) && line.contains("\"alice\"") && !line.contains("4242"),
+            "{line}"
+        );
+    }
 }

@@ -137,6 +137,26 @@ impl Process {
         Self(command.stdout(std::process::Stdio::piped()).spawn().unwrap())
     }
 
+    /// Starts a service, and returns it with its address and the lines that it prints after that.
+    pub fn serve(
+        command: &mut Command,
+    ) -> (Self, std::net::SocketAddr, impl Iterator<Item = String> + use<>) {
+        use std::io::BufRead;
+        let mut process = Self::start(command);
+        let mut lines = std::io::BufReader::new(process.0.stdout.take().unwrap())
+            .lines()
+            .map_while(|it| it.ok());
+        let address = lines.next().unwrap().strip_prefix("listening on ").unwrap().parse().unwrap();
+        (process, address, lines)
+    }
+
+    /// Has it shut down in good order.
+    pub fn terminate(mut self) {
+        use rustix::process::{Pid, Signal, kill_process};
+        kill_process(Pid::from_child(&self.0), Signal::TERM).unwrap();
+        assert!(self.0.wait().unwrap().success());
+    }
+
     /// Kills it once it has printed `count` lines, and returns all that it printed.
     pub fn kill_after_lines(mut self, count: usize) -> Vec<String> {
         use std::io::BufRead;

@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{ArgGroup, Parser, Subcommand};
-use http::{HeaderName, HeaderValue, StatusCode};
 
 use crate::failure::{EXIT_CODES, Exit, Result};
 use crate::filter::{Filter, duration};
 use crate::location::Location;
+use crate::result_form::Reader;
 
 /// Inspects and mends onceward stores.
 ///
 /// STORE is a store's directory, or the postgres:// or redis:// URL of a shared one. A store that a
-/// service holds is reached through its admin socket.
+/// service holds is reached through that service.
 #[derive(Parser)]
 #[command(name = "onceward", version, after_help = EXIT_CODES)]
 pub(crate) struct Args {
@@ -37,6 +37,9 @@ pub(crate) enum Command {
         /// One line for each tenant
         #[arg(long)]
         by_tenant: bool,
+        /// Read the whole store, to show each encryption key that is still needed
+        #[arg(long, conflicts_with = "by_tenant")]
+        encryption_keys: bool,
     },
     /// Show one key
     Get {
@@ -48,7 +51,7 @@ pub(crate) enum Command {
     },
     /// List keys, in no particular order
     List(List),
-    /// Settle abandoned or stuck keys: one, those that match filters, or those in a file
+    /// Settle keys in doubt or in progress: one, those that match filters, or those in a file
     Resolve(Box<Resolve>),
     /// Remove a finished key, so that its work can be done again
     Forget(Key),
@@ -124,6 +127,8 @@ pub(crate) struct Import {
     /// The store's limit on transactions, if a row is over 1 MiB. A running service applies its own
     #[arg(long, value_name = "BYTES")]
     pub(crate) max_transaction_bytes: Option<usize>,
+    #[command(flatten, next_help_heading = "What reads the results of lines from another system")]
+    pub(crate) reader: Reader,
 }
 
 #[derive(clap::Args)]
@@ -169,7 +174,7 @@ pub(crate) struct List {
 pub(crate) struct Resolve {
     #[command(flatten)]
     pub(crate) location: Location,
-    #[arg(requires = "key", conflicts_with = "filter", required_unless_present_any = ["filter", "from"])]
+    #[arg(requires = "key", conflicts_with_all = ["only_tenant", "status", "given_up", "older_than", "label", "only_form"], required_unless_present_any = ["filter", "from"])]
     pub(crate) tenant: Option<String>,
     pub(crate) key: Option<OsString>,
     /// KEY is in base64, as --json shows a key that is not text
@@ -191,40 +196,23 @@ pub(crate) struct Resolve {
     /// The work never happened: a retry runs it
     #[arg(long, group = "outcome")]
     pub(crate) forget: bool,
-    /// With --forget for many keys: also those that have saved steps or a recovery point
+    /// With --forget: also keys that have saved steps or a recovery point
     #[arg(long, requires = "forget")]
     pub(crate) even_with_progress: bool,
-    /// The result. Say what reads it, with --http-status, --typed or --raw
+    /// The result. Say what reads it, with --http-status, --grpc-status, --typed or --raw
     #[arg(long, group = "payload", value_name = "TEXT")]
     pub(crate) result: Option<OsString>,
     /// A file that holds the result, byte for byte
     #[arg(long, group = "payload", value_name = "FILE")]
     pub(crate) result_file: Option<PathBuf>,
-    /// For a key of the HTTP layer: the status of the response, whose body is the result
-    #[arg(long, value_name = "CODE", group = "form")]
-    pub(crate) http_status: Option<StatusCode>,
-    /// A header of that response, as "Name: value". May be repeated
-    #[arg(long, requires = "http_status", value_parser = header)]
-    pub(crate) header: Vec<(HeaderName, HeaderValue)>,
-    /// For a key of `Tenant::run`: the result is JSON
-    #[arg(long, group = "form")]
-    pub(crate) typed: bool,
-    /// For a key of `Tenant::claim`: the result is stored as it is
-    #[arg(long, group = "form")]
-    pub(crate) raw: bool,
+    #[command(flatten)]
+    pub(crate) reader: Reader,
     /// Keep the result for this long, such as 72h, if that is longer than its claim's TTL
     #[arg(long, value_parser = duration, value_name = "TIME")]
     pub(crate) ttl: Option<Duration>,
     #[command(
         flatten,
-        next_help_heading = "Filters, which choose abandoned keys unless they ask for others"
+        next_help_heading = "Filters, which choose keys in doubt unless they ask for others"
     )]
     pub(crate) filter: Filter,
-}
-
-fn header(
-    text: &str,
-) -> Result<(HeaderName, HeaderValue), Box<dyn std::error::Error + Send + Sync>> {
-    let (name, value) = text.split_once(':').ok_or("expected \"Name: value\"")?;
-    Ok((name.trim().parse()?, value.trim().parse()?))
 }

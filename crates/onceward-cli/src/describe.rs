@@ -2,7 +2,7 @@
 
 use onceward::internal::Snapshot;
 use onceward::{Record, StepRecord, StepStatus};
-use onceward_http::internal::{StoredResponse, read_response};
+use onceward_http::internal::{StoredResponse, read_kept_request, read_response};
 use serde_json::{Value, json};
 
 use crate::line::{Form, Status, show_time, text_or_base64};
@@ -41,23 +41,35 @@ pub(crate) fn summary(found: &Snapshot, terminal: &Terminal) -> Fields {
 
 pub(crate) fn details(found: &Snapshot) -> Fields {
     let (record, outline) = (&found.0, found.outline());
-    // Where steps may be hidden, the record's own key would mislead: the gateway got theirs.
-    let is_whole = outline.is_readable() || record.progress().is_none();
-    vec![
+    // A gateway got the steps' own keys, and would say that it has never seen this one.
+    let (key, has_steps) = (outline.downstream_key(), !outline.steps().is_empty());
+    let mut fields = vec![
         ("form", json!(Form::of(found))),
         ("created_at", show_time(record.created())),
         ("fingerprint", json!(outline.fingerprint().map(|it| it.to_string()))),
-        ("downstream_key", json!(outline.downstream_key().filter(|_| is_whole))),
+        ("downstream_key", json!(key.as_ref().filter(|_| !has_steps))),
+        ("given_up", json!(outline.is_given_up())),
         ("has_progress", json!(record.progress().is_some())),
         ("encrypted_with", json!(record.encrypted_with().map(|key| key.to_string()))),
-    ]
+    ];
+    fields.extend(key.filter(|_| has_steps).map(|key| ("key_for_calls_outside_steps", json!(key))));
+    if record.unfinished().is_some() && !outline.is_readable() && outline.downstream_key().is_none()
+    {
+        let hint = "its downstream keys and steps are encrypted: pass --key-file, or ask the running service";
+        fields.push(("hidden", json!(hint)));
+    }
+    fields
 }
 
 /// The result, or else the request and the recovery point.
 pub(crate) fn contents(record: &Record, form: Option<Form>, terminal: &Terminal) -> Fields {
     let mut fields = record.result().map(|it| result(it, form, terminal)).unwrap_or_default();
+    let kept = record.request().and_then(read_kept_request);
+    if let Some(request) = &kept {
+        fields.push(("http_request", format!("{} {}", request.method(), request.uri()).into()));
+    }
     for (names, bytes) in [
-        (["request", "request_base64"], record.request()),
+        (["request", "request_base64"], kept.as_ref().map(|it| &**it.body()).or(record.request())),
         (["progress", "progress_base64"], record.progress()),
     ] {
         fields.extend(bytes.map(|bytes| bytes_field(names, bytes, terminal)));

@@ -19,9 +19,12 @@ pub(crate) struct Filter {
     /// Only keys with this status
     #[arg(long, ignore_case = true)]
     pub(crate) status: Option<Status>,
-    /// Only abandoned keys and keys in progress
+    /// Only keys in doubt and keys in progress
     #[arg(long)]
     pub(crate) unfinished: bool,
+    /// Only keys in doubt that reconcilers have given up
+    #[arg(long)]
+    given_up: bool,
     /// Only keys that have had their status this long, such as 90s, 10m or 2h
     #[arg(long, value_parser = duration, value_name = "TIME")]
     older_than: Option<Duration>,
@@ -40,8 +43,9 @@ impl Filter {
 
     /// The keys that match, a page at a time.
     pub(crate) fn pages(&self, target: &Target) -> impl Iterator<Item = Result<Vec<Snapshot>>> {
-        let unfinished =
-            self.unfinished || matches!(self.status, Some(Status::InProgress | Status::Abandoned));
+        let unfinished = self.unfinished
+            || self.given_up
+            || matches!(self.status, Some(Status::InProgress | Status::Abandoned));
         let pages = target.pages(self.only_tenant.clone(), unfinished.then_some(Duration::ZERO));
         pages.map(|page| {
             let mut page = page?;
@@ -63,6 +67,7 @@ impl Filter {
             |start: &String| found.outline().label().is_some_and(|it| it.starts_with(start));
         // A forgotten key is new, so it is listed only on request.
         self.status.map_or(Status::of(found) != Status::Forgotten, |it| it == Status::of(found))
+            && (!self.given_up || found.outline().is_given_up())
             && self.only_form.is_none_or(|wanted| Some(wanted) == Form::of(found))
             && self.label.as_ref().is_none_or(has_label)
             && self.older_than.is_none_or(|least| status_age(found) >= least)

@@ -22,6 +22,7 @@ pub(crate) const CUT_SHORT: &str = "the export failed here, and is not whole";
 pub(crate) enum Status {
     #[value(alias = "in-progress")]
     InProgress,
+    #[value(aliases = ["in_doubt", "in-doubt"])]
     Abandoned,
     Completed,
     Failed,
@@ -37,6 +38,8 @@ pub(crate) enum Status {
 pub(crate) enum Form {
     /// The HTTP layer
     Http,
+    /// The gRPC layer
+    Grpc,
     /// `Tenant::run`
     Typed,
     /// The caller of `Tenant::claim`
@@ -46,13 +49,14 @@ pub(crate) enum Form {
 impl Form {
     /// A key of format 1 does not say.
     pub(crate) fn of(Snapshot(record, ..): &Snapshot) -> Option<Self> {
-        let forms = [Self::Http, Self::Typed, Self::Raw];
+        let forms = [Self::Http, Self::Grpc, Self::Typed, Self::Raw];
         forms.into_iter().find(|form| Some(form.stored()) == record.result_form())
     }
 
     fn stored(self) -> ResultForm {
         match self {
             Self::Http => ResultForm::Http,
+            Self::Grpc => ResultForm::Grpc,
             Self::Typed => ResultForm::Typed,
             Self::Raw => ResultForm::Raw,
         }

@@ -8,6 +8,7 @@ mod filter;
 mod json_lines;
 mod line;
 mod location;
+mod result_form;
 mod target;
 mod terminal;
 

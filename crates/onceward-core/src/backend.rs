@@ -309,4 +309,35 @@ pub struct Page {
     pub now: Timestamp,
     /// Where to go on, unless this was the last page.
     pub next: Option<Cursor>,
+    /// The records that were left out because they cannot be read.
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// Why a listing cannot read one record. Only a reconciler goes on past it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Unreadable {
+    is_newer: bool,
+    message: String,
+}
+
+impl TryFrom<Error> for Unreadable {
+    type Error = Error;
+
+    /// Gives back an error that concerns more than one record.
+    fn try_from(error: Error) -> Result<Self> {
+        let is_newer = error.kind() == ErrorKind::NewerFormat;
+        let is_of_one_record =
+            is_newer || error.kind() == ErrorKind::Damaged && !error.store_stopped();
+        if is_of_one_record {
+            Ok(Self { is_newer, message: error.to_string() })
+        } else {
+            Err(error)
+        }
+    }
+}
+
+impl From<Unreadable> for Error {
+    fn from(Unreadable { is_newer, message }: Unreadable) -> Self {
+        Self::new(if is_newer { ErrorKind::NewerFormat } else { ErrorKind::Damaged }, message)
+    }
 }

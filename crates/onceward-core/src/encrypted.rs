@@ -36,7 +36,7 @@ impl EncryptionMark {
 }
 
 /// Names an encryption key, and reveals nothing of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct KeyId(pub [u8; 8]);
 
 impl fmt::Display for KeyId {

@@ -27,7 +27,7 @@ mod version;
 
 pub use backend::{
     Backend, BoxFuture, Caller, Cursor, Expect, IdHash, Page, Reply, Scan, Seen, Swap, Swapped,
-    Write, ready,
+    Unreadable, Write, ready,
 };
 pub use blob::Blob;
 pub use clock::{Clock, ManualClock, SystemClock};
@@ -38,7 +38,7 @@ pub use fingerprint::{Fingerprint, FingerprintBuilder, StoredFingerprint};
 pub use id::{RecordId, TenantName};
 pub use machine::{ClaimMachine, Next};
 pub use quota::{Quota, Usage};
-pub use record::{Extras, Record, State, Unfinished};
+pub use record::{Extras, Reconciled, Record, State, Unfinished};
 pub use stats::{BackendStats, EngineStats};
 pub use submitted::{Submitted, Ticket, Wait};
 pub use tables::{Access, Ending, Job, KeyBounds, Row, TableBackend, Transaction};

@@ -88,7 +88,8 @@ impl ClaimMachine {
         let record = rules::later_claim(&self.request, self.token, replaced);
         match self.claimant {
             Claimant::Caller(_) => record,
-            Claimant::Reconciler => Record { fingerprint: replaced.fingerprint, ..record },
+            Claimant::Reconciler => Record { fingerprint: replaced.fingerprint, ..record }
+                .with_extras(|it| it.reconciled.attempts += 1),
         }
     }
 

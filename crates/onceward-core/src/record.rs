@@ -38,8 +38,8 @@ pub struct Record {
 pub struct Extras {
     /// What the caller stored to finish the work with. A finished record has none.
     pub request: Option<Blob>,
-    /// Whether a reconciler has given this abandoned record up, and said so.
-    pub is_reported: bool,
+    /// What reconcilers have done about the work. A finished record has none.
+    pub reconciled: Reconciled,
     /// What the work is, for an operator.
     pub label: Option<String>,
     /// If set, the result, the recovery point and the request are ciphertext.
@@ -50,6 +50,29 @@ pub struct Extras {
     pub downstream_scope: Option<DownstreamScope>,
     /// The ciphertext of the fingerprint, the label and the two fields above, which are then unset.
     pub encrypted_details: Option<Blob>,
+}
+
+/// What reconcilers have done about unfinished work. It is stored as one number, in place of the
+/// boolean that format 2 had.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "u32", into = "u32")]
+pub struct Reconciled {
+    /// How often one has taken the key.
+    pub attempts: u32,
+    /// Whether they have stopped trying.
+    pub is_given_up: bool,
+}
+
+impl From<u32> for Reconciled {
+    fn from(stored: u32) -> Self {
+        Self { attempts: stored >> 1, is_given_up: stored & 1 == 1 }
+    }
+}
+
+impl From<Reconciled> for u32 {
+    fn from(Reconciled { attempts, is_given_up }: Reconciled) -> Self {
+        attempts.min(Self::MAX >> 1) << 1 | Self::from(is_given_up)
+    }
 }
 
 impl Extras {
@@ -136,6 +159,11 @@ impl Record {
     #[inline]
     pub fn request(&self) -> Option<&[u8]> {
         self.extras.as_ref()?.request.as_deref()
+    }
+
+    /// What reconcilers have done about the work.
+    pub fn reconciled(&self) -> Reconciled {
+        self.extras.as_ref().map(|extras| extras.reconciled).unwrap_or_default()
     }
 
     /// What the work is, for an operator.

@@ -5,7 +5,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::codec::{self, Fields};
 use crate::{
-    Blob, Extras, KeyId, Record, Span, State, StoredFingerprint, Timestamp, Token, Unfinished,
+    Blob, Extras, KeyId, Reconciled, Record, Span, State, StoredFingerprint, Timestamp, Token,
+    Unfinished,
 };
 
 const COMPLETED_VARIANT: u8 = 2;
@@ -130,11 +131,12 @@ impl<'de> Deserialize<'de> for Record {
             StoredState::Completed(result) => (State::Completed(result), None),
             StoredState::Failed(result) => (State::Failed(result), None),
             StoredState::Format2(
-                Format2Extras(request, is_reported, label, encrypted_with),
+                Format2Extras(request, is_given_up, label, encrypted_with),
                 old,
             ) => {
+                let reconciled = Reconciled { attempts: 0, is_given_up };
                 let extras =
-                    Extras { request, is_reported, label, encrypted_with, ..Extras::default() };
+                    Extras { request, reconciled, label, encrypted_with, ..Extras::default() };
                 (old.into(), Some(extras.into()))
             }
             StoredState::Format3(extras, state) => (state, extras.map(Into::into)),
@@ -187,7 +189,7 @@ mod tests {
                     keep: span,
                     state,
                     extras: has(7)
-                        .then(|| Extras { is_reported: true, ..Extras::default() }.into()),
+                        .then(|| Extras { reconciled: 1.into(), ..Extras::default() }.into()),
                 };
                 let mut encoded = Vec::new();
                 record.encode_into(&mut encoded);

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize, Serializer};
 use crate::codec;
 
 const MAGIC: &[u8] = b"OWH1";
+/// It starts a stored request that the HTTP layer has kept for its own reconciler.
+pub const KEPT_REQUEST_MAGIC: &[u8] = b"\0onceward request\0";
 
 /// Bytes as one run, where serde would write a slice byte by byte.
 #[derive(Deserialize)]
@@ -41,6 +43,19 @@ impl<'a> StoredResponse<'a> {
     /// The response in a stored result, if it holds one.
     pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         codec::decode(bytes.strip_prefix(MAGIC)?).ok()
+    }
+
+    /// Whether a gRPC client could read it as the answer to a unary call. That is a message with a
+    /// status after it, or an error's status alone.
+    pub fn is_grpc(&self) -> bool {
+        let Self::Whole { status: 200, headers, body: Raw(body), trailers } = self else {
+            return false;
+        };
+        let is_ok = |fields: &Fields<'_>| {
+            fields.iter().find(|(name, _)| *name == "grpc-status").map(|(_, Raw(it))| it == b"0")
+        };
+        is_ok(headers).or(is_ok(trailers)).is_some_and(|is_ok| is_ok != body.is_empty())
+            && (body.is_empty() || is_ok(headers).is_none())
     }
 
     /// The stored result.

@@ -23,23 +23,29 @@ impl std::fmt::Display for ProcessId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResultForm {
     /// The caller of a claim, who takes any bytes.
-    Raw = 1,
+    Raw = 0x20,
     /// `Tenant::run`, which takes JSON.
-    Typed = 2,
+    Typed = 0x40,
     /// The HTTP layer, which takes an encoded response.
-    Http = 3,
+    Http = 0x60,
+    /// The same layer in a gRPC server, whose responses need a status of gRPC.
+    Grpc = 0x70,
 }
 
 impl ResultForm {
     /// Refuses a result for `id` that this reader could not replay.
     pub fn check(self, id: &RecordId, result: &[u8]) -> Result<()> {
-        let is_response =
-            || matches!(StoredResponse::decode(result), Some(StoredResponse::Whole { .. }));
+        let response = || StoredResponse::decode(result);
         let (reader, wanted) = match self {
             Self::Typed if serde_json::from_slice::<serde::de::IgnoredAny>(result).is_err() => {
                 ("Tenant::run", "JSON")
             }
-            Self::Http if !is_response() => ("the HTTP layer", "an encoded response"),
+            Self::Http if !matches!(response(), Some(StoredResponse::Whole { .. })) => {
+                ("the HTTP layer", "an encoded response")
+            }
+            Self::Grpc if !response().is_some_and(|it| it.is_grpc()) => {
+                ("the gRPC layer", "an encoded response of gRPC")
+            }
             _ => return Ok(()),
         };
         let message = format!("{id:?} is read by {reader}, so its result must be {wanted}");
@@ -48,8 +54,8 @@ impl ResultForm {
 }
 
 impl Token {
-    /// The two bits below `FORMAT_2` hold the form.
-    const FORM_SHIFT: u8 = 5;
+    /// The three bits below `FORMAT_2` hold the form. Format 2 had the first two.
+    const FORM_MASK: u8 = 0x70;
     /// The top bit of the sequence number, which format 1 never set.
     const FORMAT_2: (usize, u8) = (8, 0x80);
 
@@ -78,7 +84,7 @@ impl Token {
     /// The same token, for a claim whose result will have this form.
     #[inline]
     pub fn with_result_form(mut self, form: Option<ResultForm>) -> Self {
-        self.0[Self::FORMAT_2.0] |= form.map_or(0, |form| form as u8) << Self::FORM_SHIFT;
+        self.0[Self::FORMAT_2.0] |= form.map_or(0, |form| form as u8);
         self
     }
 
@@ -89,8 +95,8 @@ impl Token {
         if self.may_be_format_1() || self.0[..8] == [0; 8] {
             return None;
         }
-        let bits = self.0[Self::FORMAT_2.0] >> Self::FORM_SHIFT & 0b11;
-        [ResultForm::Raw, ResultForm::Typed, ResultForm::Http]
+        let bits = self.0[Self::FORMAT_2.0] & Self::FORM_MASK;
+        [ResultForm::Raw, ResultForm::Typed, ResultForm::Http, ResultForm::Grpc]
             .into_iter()
             .find(|&it| it as u8 == bits)
     }

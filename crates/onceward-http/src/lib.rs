@@ -37,6 +37,9 @@
 //! outside this layer. On a tokio runtime, a handler that has started runs to its end even if the
 //! client leaves.
 //!
+//! With [`keep_requests`](IdempotencyLayer::keep_requests) and a
+//! [`reconciler`](IdempotencyLayer::reconciler), a request that is cut short finishes itself.
+//!
 //! The same layer also serves [webhooks](IdempotencyLayer::webhook) and [gRPC](GrpcLayer), and
 //! actix-web through `onceward-actix`.
 
@@ -52,12 +55,14 @@ pub use grpc::GrpcLayer;
 pub use grpc::service::Grpc;
 pub use layer::IdempotencyLayer;
 pub use layer::future::ResponseFuture;
+pub use layer::reconciler::Reconciler;
 pub use layer::service::Idempotency;
 pub use request::fingerprint::request_fingerprint;
 pub use response::body::Body;
 pub use response::disposition::Disposition;
+pub use response::grpc_status::encode_grpc_response;
 pub use response::problem::{Problem, ProblemKind};
-pub use response::stored::encode_response;
+pub use response::stored::{decode_response, encode_response};
 
 /// For onceward's own adapters, tests and fuzz targets. **Not public API.**
 #[doc(hidden)]
@@ -80,8 +85,8 @@ pub mod internal {
         crate::request::key::parse(value)
     }
 
-    /// The response in a stored result, if it holds a whole one.
-    pub fn decode_response(bytes: &[u8]) -> Option<http::Response<crate::Body>> {
-        crate::response::stored::replay(bytes).ok()
+    /// The request that the layer has kept for its reconciler, if these bytes are one.
+    pub fn read_kept_request(bytes: &[u8]) -> Option<http::Request<bytes::Bytes>> {
+        crate::request::kept::KeptRequest::decode(bytes)?.to_request().ok()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::try_join_all;
+use futures_util::future::join_all;
 use onceward_core::{Cursor, Error, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName};
 use onceward_remote::{Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried};
 
@@ -90,12 +90,15 @@ impl Server for Redis {
                 position.left_over.push(id);
             }
         }
-        let records = try_join_all(wanted.iter().map(|id| self.read(id, Answer::AtOnce))).await?;
-        let records = (records.into_iter().filter_map(|seen| seen.record))
-            .filter(|record| scan.selects(record, now))
-            .map(Arc::unwrap_or_clone)
-            .collect();
-        Ok(Page { records, now, next: position.into_cursor() })
+        let (mut records, mut unreadable) = (Vec::new(), Vec::new());
+        for read in join_all(wanted.iter().map(|id| self.read(id, Answer::AtOnce))).await {
+            match read {
+                Ok(seen) => records.extend(seen.record.map(Arc::unwrap_or_clone)),
+                Err(fault) => unreadable.push(fault.into_unreadable()?),
+            }
+        }
+        records.retain(|record| scan.selects(record, now));
+        Ok(Page { records, now, next: position.into_cursor(), unreadable })
     }
 
     async fn tally(&self, tenant: Option<&TenantName>, after: Option<&Cursor>) -> Tried<Tally> {

@@ -1,5 +1,6 @@
 use onceward_core::{
     Cursor, Error, ErrorKind, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName, Timestamp,
+    Unreadable,
 };
 
 use crate::row::Tallied;
@@ -22,6 +23,12 @@ impl Fault {
     pub(crate) fn is_of_one_record(&self) -> bool {
         let kinds = [ErrorKind::Damaged, ErrorKind::NewerFormat];
         matches!(self, Self::Refused(error) if kinds.contains(&error.kind()))
+    }
+
+    /// For a listing, which leaves out a record that it cannot read, and fails for any other fault.
+    pub fn into_unreadable(self) -> Tried<Unreadable> {
+        let Self::Refused(error) = self else { return Err(self) };
+        Ok(error.try_into()?)
     }
 
     /// The cause.

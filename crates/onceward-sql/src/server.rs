@@ -172,9 +172,17 @@ impl Server for Postgres {
         let next_page =
             Statement::new(&self.sql().scan, [start, end, Value::Bool(scan.unfinished_only)]);
         let rows = self.read_rows(Share::All, next_page).await?;
-        let mut page = Page { records: Vec::new(), now: Timestamp::default(), next: None };
+        let mut page = Page {
+            records: Vec::new(),
+            now: Timestamp::default(),
+            next: None,
+            unreadable: Vec::new(),
+        };
         for row in &rows {
-            page.records.extend(record_in(row, &id_in(row, 3)?)?);
+            match id_in(row, 3).and_then(|id| record_in(row, &id)) {
+                Ok(record) => page.records.extend(record),
+                Err(fault) => page.unreadable.push(fault.into_unreadable()?),
+            }
         }
         if let Some(last) = rows.last() {
             page.now = last.time(0)?;

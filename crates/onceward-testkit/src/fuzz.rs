@@ -9,8 +9,8 @@ use onceward::internal::Request;
 use onceward_core::json::{self, NullMembers};
 use onceward_core::{StoredFingerprint, TenantName, Timestamp, codec};
 use onceward_engine::hush_redb_panics;
-use onceward_http::internal::{decode_response, parse_key};
-use onceward_http::{encode_response, request_fingerprint};
+use onceward_http::internal::{parse_key, read_kept_request};
+use onceward_http::{decode_response, encode_response, request_fingerprint};
 
 use crate::damage::{Ending, Specimen};
 use crate::dice::Dice;
@@ -102,6 +102,7 @@ pub fn http(input: &[u8]) {
         });
         assert_eq!(one, other);
     }
+    read_kept_request(&[onceward_core::response::KEPT_REQUEST_MAGIC, input].concat());
     if let Some(response) = decode_response(input).map(|response| response.map(|_| input)) {
         let again = decode_response(&encode_response(&response)).expect("our own encoding");
         assert_eq!(again.status(), response.status());

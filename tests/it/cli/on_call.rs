@@ -138,7 +138,7 @@ fn filters_choose_abandoned_keys_and_a_dry_run_changes_nothing() {
     scene.run("resolve,--forget,--yes").assert_failed(2, "required");
     scene
         .run("resolve,--tenant,api,--forget,--even-with-progress")
-        .assert_failed(6, "2 keys are abandoned");
+        .assert_failed(6, "2 keys are in doubt");
     scene.run("resolve,--tenant,apo,--forget,--yes").assert_failed(3, "no unfinished key");
     scene.run("resolve,--status,completed,--forget,--yes").assert_failed(2, "never replaced");
 
@@ -217,4 +217,83 @@ fn null_is_a_result_and_an_owner_that_went_on_after_the_listing_is_left_alone() 
         ["stuck", "running"].map(|key| result_of(&tenant, key)),
         [Some(b"null".into()), None]
     );
+}
+
+#[test]
+fn one_key_is_guarded_as_many_are() {
+    let scene = Scene::with_each_form();
+    scene.run("resolve,api,typed stuck,--forget,-y").assert_failed(2, "--even-with-progress");
+    scene
+        .run("resolve,api,http stuck,--complete,--grpc-status,OK,--result,,-y")
+        .assert_failed(2, "--http-status");
+    let service = scene.open(Store::builder().admin_socket(true));
+    let _owner = claimed(claim(&service.tenant("api").unwrap(), "running"));
+    scene.run("resolve,api,running,--forget,-y").assert_failed(2, "--unfinished");
+    scene.run("resolve,api,running,--forget,--unfinished,-y,--json").json();
+    scene.run("resolve,api,typed stuck,--forget,--even-with-progress,-y,--json").json();
+}
+
+#[test]
+fn no_downstream_key_is_shown_that_the_gateway_never_got() {
+    let (scene, keys) = (Scene::new(), [[1; 32], [2; 32]]);
+    let open = |key| scene.open(crate::encryption::with_key(key).admin_socket(true));
+    let (service, sent) = (open(keys[0]), parking_lot::Mutex::new(String::new()));
+    let tenant = service.tenant("api").unwrap();
+    let cut_off = tenant.run("key", &1, async |attempt| {
+        let charge = async |key| {
+            *sent.lock() = key;
+            Err::<(), _>("hung up".into())
+        };
+        attempt.step("charge", charge).await
+    });
+    assert!(cut_off.blocking().is_err());
+    let get = || scene.run("get,api,key,--json").json().remove(0);
+    assert!(
+        get()["downstream_key"].is_null() && get()["steps"][0]["downstream_key"] == *sent.lock()
+    );
+    service.close().blocking().unwrap();
+    let hidden = get();
+    assert!(hidden["downstream_key"].is_null() && hidden["key_for_calls_outside_steps"].is_null());
+    assert!(hidden["hidden"].as_str().unwrap().contains("--key-file"));
+
+    let rotated_too_soon = open(keys[1]);
+    complete(&rotated_too_soon.tenant("api").unwrap(), "new", "");
+    let stats = scene.run("stats,--json").json().remove(0);
+    let needed = stats["encryption_keys_needed"].as_array().unwrap();
+    let missing = needed.iter().find(|key| key["in_keyring"] == false).unwrap();
+    assert_eq!(
+        (needed.len(), &missing["id"], &missing["records"]),
+        (2, &hidden["encrypted_with"], &1.into())
+    );
+    assert!(
+        missing["until"].is_null()
+            && stats["health"].as_str().unwrap().contains("needs the encryption key")
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn results_from_another_system_are_imported_as_their_reader_expects_them() {
+    let scene = Scene::new();
+    let import = |key: &str, result: &str, options: &str| {
+        let line = json!({"tenant": "api", "key": key, "status": "completed", "result": result, "expires_at": "2100-01-01T00:00:00Z"});
+        std::fs::write(scene.path("old.jsonl"), format!("{line}\r\n")).unwrap();
+        scene.run(&format!("import,{},--json{options}", scene.path("old.jsonl").display()))
+    };
+    import("http", r#"{"id":1}"#, ",--http-status,201,--header,Content-Type: application/json")
+        .json();
+    import("typed", "not JSON", ",--typed").assert_failed(7, "line 1: the result is not JSON");
+    import("typed", "7", ",--typed").json();
+    assert!(import("raw", "bytes", "").err.contains("--http-status"));
+
+    let store = scene.open(Store::builder());
+    assert_eq!(
+        store.tenant("api").unwrap().run("typed", &0, async |_| Ok(0)).await.unwrap().value,
+        7
+    );
+    let app = axum::Router::new().layer(IdempotencyLayer::new(store, |_| Some("api".into())));
+    let request = http::Request::post("/").header("idempotency-key", "http");
+    let (parts, body) =
+        app.oneshot(request.body(axum::body::Body::empty()).unwrap()).await.unwrap().into_parts();
+    assert!(parts.status == 201 && parts.headers["content-type"] == "application/json");
+    assert_eq!(axum::body::to_bytes(body, 99).await.unwrap(), r#"{"id":1}"#);
 }

@@ -7,6 +7,7 @@ mod identity;
 mod interruptions;
 mod neighbours;
 mod protocol;
+mod reconciling;
 mod requests;
 mod responses;
 

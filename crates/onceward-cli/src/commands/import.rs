@@ -2,6 +2,8 @@
 
 use onceward::internal::{Request, Response, Snapshot, StoredRow};
 use onceward::{Builder, ErrorKind};
+use onceward_core::response::StoredResponse;
+use onceward_core::{State, StoredFingerprint};
 use serde_json::json;
 
 use crate::args::Import;
@@ -9,6 +11,7 @@ use crate::failure::{Exit, Result};
 use crate::json_lines::JsonLines;
 use crate::line::{self, CUT_SHORT, Item};
 use crate::location::Location;
+use crate::result_form::Reader;
 use crate::target::{Access, Target, settings_for_import, wrong_answer};
 use crate::terminal::{Progress, Terminal, note};
 
@@ -22,14 +25,20 @@ pub(super) fn import(import: Import, terminal: &Terminal) -> Result<()> {
     let builder = settings_for_import(&import.location)?;
     let builder =
         import.max_transaction_bytes.into_iter().fold(builder, Builder::max_transaction_bytes);
-    let mut run = Run::new(Destination::new(&import.location, builder)?);
+    let mut run = Run::new(Destination::new(&import.location, builder)?, &import.reader);
     let read = run.read(&mut lines);
     run.flush().and(read)?;
     if run.bad_lines == 0 {
         run.destination.create()?;
     }
-    let Run { records, rows, not_decrypted, bad_lines, progress, .. } = run;
+    let Run { records, rows, not_decrypted, bad_lines, progress, foreign_results, .. } = run;
     drop(progress);
+    if foreign_results > 0 && !import.reader.is_given() {
+        note(&format!(
+            "{foreign_results} results were stored as they are. The HTTP layer can replay only those \
+             that are imported with --http-status"
+        ));
+    }
     let mut fields = vec![
         ("inserted", json!(records.inserted)),
         ("already_present", json!(records.present)),
@@ -99,6 +108,8 @@ struct Counts {
 
 struct Run<'a> {
     destination: Destination<'a>,
+    reader: &'a Reader,
+    foreign_results: u64,
     progress: Progress,
     /// Records, or rows of one tenant, with their line numbers.
     batch: Vec<(u64, Item)>,
@@ -110,9 +121,11 @@ struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    fn new(destination: Destination<'a>) -> Self {
+    fn new(destination: Destination<'a>, reader: &'a Reader) -> Self {
         Self {
             destination,
+            reader,
+            foreign_results: 0,
             progress: Progress::new("importing"),
             batch: Vec::new(),
             batch_bytes: 0,
@@ -125,7 +138,7 @@ impl<'a> Run<'a> {
 
     fn read(&mut self, lines: &mut JsonLines) -> Result<()> {
         while let Some((number, line)) = lines.next_line()? {
-            match line::read(&line) {
+            match line::read(&line).and_then(|item| self.encode_result(item)) {
                 Ok(item) => self.add(number, item, line.len())?,
                 Err(_) if line == CUT_SHORT.as_bytes() => self.reject(number, CUT_SHORT),
                 Err(why) => self.reject(number, &why),
@@ -135,6 +148,21 @@ impl<'a> Run<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Gives a result from another system the form that its reader expects. One that onceward has
+    /// exported has that form already.
+    fn encode_result(&mut self, mut item: Item) -> Result<Item, String> {
+        if let Item::Record(Snapshot(record, ..)) = &mut item
+            && record.fingerprint == StoredFingerprint::Unknown
+            && record.encrypted_with().is_none()
+            && let State::Completed(result) | State::Failed(result) = &mut record.state
+            && StoredResponse::decode(result).is_none()
+        {
+            *result = self.reader.encode(result)?;
+            self.foreign_results += 1;
+        }
+        Ok(item)
     }
 
     fn reject(&mut self, number: u64, why: &str) {

@@ -20,7 +20,9 @@ use crate::terminal::Terminal;
 
 pub(crate) fn run(command: Command, terminal: &Terminal) -> Result<()> {
     match command {
-        Command::Stats { location, by_tenant } => stats::stats(&location, by_tenant, terminal),
+        Command::Stats { location, by_tenant, encryption_keys } => {
+            stats::stats(&location, by_tenant, encryption_keys, terminal)
+        }
         Command::Get { key, show_result } => look::get(&key, show_result, terminal),
         Command::List(list) => look::list(list, terminal),
         Command::Resolve(resolve) => resolve::resolve(*resolve, terminal),

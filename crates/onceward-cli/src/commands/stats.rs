@@ -3,30 +3,37 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use onceward::internal::{ProcessInfo, Request, Response, TenantUsage, live_processes};
-use onceward_core::ProcessId;
+use onceward::internal::{NeededKey, ProcessInfo, Request, Response, TenantUsage, live_processes};
+use onceward_core::{ProcessId, Timestamp};
 use serde_json::{Value, json};
 
 use crate::failure::Result;
 use crate::filter::{Filter, status_age};
+use crate::line::show_time;
 use crate::location::Location;
 use crate::target::{Access, Target, wrong_answer};
-use crate::terminal::{Fields, Terminal};
+use crate::terminal::{Fields, Terminal, note};
 
 #[derive(Clone, Copy, Default)]
 struct InDoubt {
     keys: u64,
+    given_up: u64,
     oldest: Option<Duration>,
 }
 
 impl InDoubt {
     fn join(self, other: Self) -> Self {
-        Self { keys: self.keys + other.keys, oldest: self.oldest.max(other.oldest) }
+        Self {
+            keys: self.keys + other.keys,
+            given_up: self.given_up + other.given_up,
+            oldest: self.oldest.max(other.oldest),
+        }
     }
 
     fn fields(self) -> Fields {
         vec![
             ("keys_in_doubt", json!(self.keys)),
+            ("keys_given_up", json!(self.given_up)),
             ("oldest_in_doubt_seconds", self.oldest.map_or(Value::Null, seconds)),
         ]
     }
@@ -42,13 +49,22 @@ fn in_doubt_by_tenant(target: &Target, counted: u64) -> Result<HashMap<String, I
     for page in abandoned.pages(target).take(if counted > 0 { usize::MAX } else { 0 }) {
         for found in page? {
             let tenant = tenants.entry(found.0.id.tenant().into()).or_default();
-            *tenant = tenant.join(InDoubt { keys: 1, oldest: Some(status_age(&found)) });
+            *tenant = tenant.join(InDoubt {
+                keys: 1,
+                given_up: found.0.reconciled().is_given_up.into(),
+                oldest: Some(status_age(&found)),
+            });
         }
     }
     Ok(tenants)
 }
 
-pub(super) fn stats(location: &Location, by_tenant: bool, terminal: &Terminal) -> Result<()> {
+pub(super) fn stats(
+    location: &Location,
+    by_tenant: bool,
+    is_thorough: bool,
+    terminal: &Terminal,
+) -> Result<()> {
     let target = Target::reach(location, Access::Read)?;
     let (stats, fault) = target.call(Request::Stats)?.into_stats().ok_or_else(wrong_answer)?;
     let in_doubt = in_doubt_by_tenant(&target, stats.keys_in_doubt);
@@ -58,7 +74,7 @@ pub(super) fn stats(location: &Location, by_tenant: bool, terminal: &Terminal) -
     let in_doubt = match in_doubt {
         Ok(tenants) => tenants.into_values().fold(InDoubt::default(), InDoubt::join),
         // A store that has stopped lists nothing, and its health must be shown all the more.
-        Err(_) if fault.is_some() => InDoubt { keys: stats.keys_in_doubt, oldest: None },
+        Err(_) if fault.is_some() => InDoubt { keys: stats.keys_in_doubt, ..InDoubt::default() },
         Err(failure) => return Err(failure),
     };
     let mut fields = vec![
@@ -105,7 +121,41 @@ pub(super) fn stats(location: &Location, by_tenant: bool, terminal: &Terminal) -
         fields.push(("host_changes", json!(stats.host_changes)));
         fields.extend(processes(live_processes(&location.store)?, host, terminal));
     }
+    match target.call(Request::NeededKeys { is_thorough }) {
+        Ok(Response::NeededKeys { keys, is_whole }) => {
+            fields.extend(needed_keys(keys, is_whole, terminal))
+        }
+        Ok(_) => return Err(wrong_answer()),
+        Err(failure) if is_thorough => return Err(failure),
+        Err(failure) => {
+            note(&format!("cannot tell which encryption keys are needed: {}", failure.message()))
+        }
+    }
     terminal.show(fields)
+}
+
+fn needed_keys(keys: Vec<NeededKey>, is_whole: bool, terminal: &Terminal) -> Fields {
+    let described = keys.into_iter().map(|NeededKey { id, records, rows, until, is_in_keyring }| {
+        let until = (until != Timestamp::NEVER).then(|| show_time(until));
+        if terminal.json {
+            let id = id.to_string();
+            return json!({"id": id, "records": records, "rows": rows, "until": until, "in_keyring": is_in_keyring});
+        }
+        let until = until.as_ref().and_then(Value::as_str).unwrap_or("they are settled or written again");
+        let missing = if is_in_keyring { "" } else { "; NOT IN THE KEYRING" };
+        format!("{id}: {records} records and {rows} rows, until {until}{missing}").into()
+    });
+    let mut fields: Fields = match described.collect::<Vec<_>>() {
+        keys if terminal.json && !keys.is_empty() => vec![("encryption_keys_needed", keys.into())],
+        keys => keys.into_iter().map(|key| ("encryption_key_needed", key)).collect(),
+    };
+    if !is_whole {
+        fields.push((
+            "more_keys_may_be_needed",
+            json!("only a part was read: pass --encryption-keys"),
+        ));
+    }
+    fields
 }
 
 /// The host comes first. The counts of claims are its own.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 pub use doubt::{Conclusion, Evidence, Redelivery, Report, conclude};
 
 use crate::{
-    Blob, Downstream, Extras, Fingerprint, Record, RecordId, Span, State, StoredFingerprint,
-    Timestamp, Token, Unfinished, Version, Write,
+    Blob, Downstream, Extras, Fingerprint, Reconciled, Record, RecordId, Span, State,
+    StoredFingerprint, Timestamp, Token, Unfinished, Version, Write,
 };
 
 /// What a caller asks for when it claims a key.
@@ -161,7 +161,7 @@ pub(crate) fn later_claim(request: &Request, owner: Token, replaced: &Record) ->
         new.request = new.request.take().or(old.request);
         new.label = new.label.take().or(old.label);
         new.request_type = new.request_type.take().or(old.request_type);
-        new.downstream_scope = old.downstream_scope;
+        (new.downstream_scope, new.reconciled) = (old.downstream_scope, old.reconciled);
     })
 }
 
@@ -209,12 +209,12 @@ fn act_otherwise(record: &Record, version: Version, action: Action) -> Write {
     };
     let next = successor(record, version, state, keep);
     let serves_the_work = |extras: &Arc<Extras>| {
-        extras.request.is_some() || extras.is_reported || extras.downstream_scope.is_some()
+        extras.request.is_some()
+            || extras.reconciled != Reconciled::default()
+            || extras.downstream_scope.is_some()
     };
     Write::Put(if next.result().is_some() && next.extras.as_ref().is_some_and(serves_the_work) {
-        next.with_extras(|it| {
-            (it.request, it.is_reported, it.downstream_scope) = (None, false, None)
-        })
+        next.with_extras(|it| (it.request, it.reconciled, it.downstream_scope) = Default::default())
     } else {
         next
     })

@@ -141,7 +141,7 @@ fn only_a_result_ends_the_stored_request_and_the_report_and_the_label_stays() {
     let labelled = Extras { label: Some("order".into()), ..Extras::default() };
     for extras in [
         Extras { request: Some(blob("pay")), ..labelled.clone() },
-        Extras { is_reported: true, ..labelled.clone() },
+        Extras { reconciled: 1.into(), ..labelled.clone() },
         Extras { downstream_scope: crate::DownstreamScope::of("", "pay"), ..labelled.clone() },
     ] {
         let record = Record { extras: Some(extras.clone().into()), ..open() };

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::verify::read_records;
 use crate::catalog::Table;
+use crate::format::directory::DirectoryEntry;
 use crate::open::OpenStore;
 use crate::tables::TableRow;
 use crate::upkeep::RowNumber;
@@ -30,6 +31,7 @@ pub(crate) fn scan(store: &OpenStore, scan: &Scan) -> Result<Page> {
     let cursor = cursor.transpose().map_err(foreign)?.filter(|(made_by, _)| made_by == opening);
     let mut next = Some(cursor.map_or(Position::Claims(0), |(_, position)| position));
     let (now, mut records, mut bytes) = (keyspace.clock.now(), Vec::new(), 0);
+    let mut unreadable = Vec::new();
     let has_room =
         |records: &[Record], bytes| records.len() < Scan::PAGE_RECORDS && bytes < Scan::PAGE_BYTES;
     while let Some(Position::Claims(index)) = next.filter(|_| has_room(&records, bytes)) {
@@ -48,23 +50,31 @@ pub(crate) fn scan(store: &OpenStore, scan: &Scan) -> Result<Page> {
     if let Some(Position::Rows(after, last)) = next.filter(|_| has_room(&records, bytes)) {
         let listed = upkeep.list_rows(scan, (after, last), Scan::PAGE_RECORDS - records.len())?;
         for (row, file) in &listed.rows {
-            read_records(
-                store,
-                file.as_ref(),
-                row,
-                |_| true,
-                |_, record, _| {
-                    records.extend(Some(record).filter(|record| scan.selects(record, now)));
+            let read = |wanted: &dyn Fn(&DirectoryEntry) -> bool| {
+                let mut found = Vec::new();
+                read_records(store, file.as_ref(), row, wanted, |_, record, _| {
+                    found.extend(Some(record).filter(|record| scan.selects(record, now)));
                     Ok(())
-                },
-            )?;
+                })
+                .map(|()| found)
+            };
+            if let Ok(found) = read(&|_| true) {
+                records.extend(found);
+                continue;
+            }
+            for entry in &row.entries {
+                match read(&|it| it == entry) {
+                    Ok(found) => records.extend(found),
+                    Err(error) => unreadable.push(error.try_into()?),
+                }
+            }
         }
         next = listed.after.map(|after| Position::Rows(after, last));
     }
     // The page shows recent writes, by a record or by the absence of one.
     keyspace.journal.drain()?;
     let next = next.map(|position| Cursor(codec::encode(&(opening, position)).as_slice().into()));
-    Ok(Page { records, now, next })
+    Ok(Page { records, now, next, unreadable })
 }
 
 pub(crate) fn scan_rows(store: &OpenStore, after: Option<&TableRow>) -> Result<Vec<TableRow>> {

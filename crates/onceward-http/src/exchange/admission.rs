@@ -11,6 +11,7 @@ use onceward::internal::{self, Answer};
 use onceward::{Attempt, ClaimOp, Error, ErrorKind, Fingerprint, Outcome, Tenant};
 use onceward_core::callback::{contain, panic_message};
 
+use crate::exchange::handover::Handover;
 use crate::exchange::identify::{key_from_headers, key_from_hook, tenant_of};
 use crate::exchange::refusal;
 use crate::exchange::run::{Protection, Run};
@@ -25,7 +26,7 @@ use crate::response::stored::{self, NoReplay};
 /// A request that concerns the layer, with what its head says about its key.
 pub struct Screened {
     settings: Arc<Settings>,
-    /// This is `None` if a hook is to find the key once the body is read.
+    /// This is `None` if a hook is to find the key once the body is read, or a reconciler holds it.
     key: Option<Result<String, Problem>>,
 }
 
@@ -44,6 +45,9 @@ enum Admitted {
 
 /// Returns `None` if the request passes through untouched.
 pub(crate) fn screen(settings: &Arc<Settings>, parts: &Parts) -> Option<Screened> {
+    if Handover::find(settings, parts).is_some() {
+        return Some(Screened { settings: settings.clone(), key: None });
+    }
     if let Protocol::Grpc(methods) = &settings.protocol
         && !methods.protected.iter().any(|method| method == parts.uri.path())
     {
@@ -127,7 +131,7 @@ async fn read(body: Body, limit: usize) -> Result<Bytes, Problem> {
             format!("The request body is over {limit} bytes."),
         )),
         Body { tail: Tail::Broken(_), .. } => {
-            let detail = "The request body did not arrive whole. Nothing was done.";
+            let detail = "The request body did not arrive whole, so this request was not run.";
             Err(Problem::temporary(ProblemKind::BodyUnreadable, detail))
         }
         Body { data, .. } => Ok(data),
@@ -152,7 +156,7 @@ fn claim(
     let base = base_fingerprint(settings, parts, body);
     let fingerprint = fingerprint::with_headers(base, parts, &settings.fingerprint_headers);
     let claim = tenant.claim(key, fingerprint).wait(settings.wait);
-    let request = settings.store_request.as_ref().map(|hook| hook(parts, body));
+    let request = settings.request_to_store(parts, body);
     if request.as_ref().is_some_and(|it| it.len() > internal::max_result_bytes(&settings.store)) {
         return Err(Problem::new(
             ProblemKind::BodyTooLarge,
@@ -170,6 +174,13 @@ async fn admit(
     parts: &Parts,
     body: Body,
 ) -> Result<Admitted, Problem> {
+    if let Some(handover) = Handover::find(settings, parts) {
+        let body = read(body, usize::MAX).await?;
+        return Ok(Admitted::Run(
+            handover.take().map_or(Protection::NotNeeded, Protection::of),
+            body,
+        ));
+    }
     // A request that is refused for its head need not be read.
     let known = key.map(|key| Ok((key?, tenant_of(settings, parts)?))).transpose()?;
     check_set_up(settings, parts)?;
@@ -190,8 +201,22 @@ async fn admit(
     let label = || {
         [parts.method.as_str(), " ", uri::original_uri(parts).unwrap_or(&parts.uri).path()].concat()
     };
-    let outcome = match internal::claim(claim, settings.takeover(), label, format_1).await {
+    let outcome = match internal::claim(
+        claim,
+        (settings.result_form(), settings.takeover()),
+        label,
+        format_1,
+    )
+    .await
+    {
         Ok(Answer::Outcome(outcome)) => outcome,
+        Ok(Answer::InDoubt(record)) if internal::awaits_reconciler(&record) => {
+            let waited = record.created_at().elapsed().unwrap_or_default();
+            return match settings.answers_first {
+                true => Ok(Admitted::Replay(Response::default())),
+                false => Err(Problem::awaiting_reconciler(waited)),
+            };
+        }
         Ok(Answer::InDoubt(_) | Answer::OtherType { .. }) => {
             return Err(Problem::outcome_unknown(false));
         }
@@ -214,7 +239,7 @@ async fn admit(
             claim.release().await.map_err(Problem::of_store)?;
             Err(Problem::temporary(
                 ProblemKind::Overloaded,
-                "Nothing was done. Retry with the same key.",
+                "This request was not run. Retry with the same key.",
             ))
         }
         Outcome::Claimed(claim) | Outcome::Recovered(claim) => {

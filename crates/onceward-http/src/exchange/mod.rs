@@ -3,6 +3,7 @@
 pub(crate) mod admission;
 pub(crate) mod background;
 pub(crate) mod completion;
+pub(crate) mod handover;
 pub(crate) mod identify;
 pub(crate) mod refusal;
 pub(crate) mod result;

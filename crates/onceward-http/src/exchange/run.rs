@@ -14,6 +14,7 @@ use onceward_core::rules::{self, Conclusion, Evidence, Redelivery, Report};
 
 use crate::exchange::background::Cost;
 use crate::exchange::completion::{ClaimSlot, Completion};
+use crate::exchange::handover::Handover;
 use crate::exchange::settings::{Protocol, Settings};
 use crate::exchange::{refusal, result};
 use crate::response::body::{Body, BoxError, Tail};
@@ -35,11 +36,21 @@ impl Protection {
     }
 }
 
+/// Who waits for a handler's response.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    Client,
+    /// A webhook's sender has had its 2xx, and will not deliver again.
+    AnsweredFirst,
+    Reconciler,
+}
+
 /// A request whose handler is about to run. Dropping it abandons the key.
 pub struct Run {
     settings: Arc<Settings>,
     protection: Protection,
     observed: Observed,
+    occasion: Occasion,
     request_bytes: usize,
 }
 
@@ -58,9 +69,11 @@ impl Run {
                 .extensions
                 .insert(Completion { settings: settings.clone(), claim: Arc::downgrade(slot) });
         }
+        let is_reconciled = Handover::find(&settings, parts).is_some();
         Self {
             settings,
             protection,
+            occasion: if is_reconciled { Occasion::Reconciler } else { Occasion::Client },
             observed: Observed::of_request(parts, body),
             request_bytes: body.len(),
         }
@@ -75,12 +88,21 @@ impl Run {
         })
     }
 
+    /// Says whether the adapter is to answer now, and to run the handler in a task of its own.
+    pub(crate) fn answer_first(&mut self) -> bool {
+        let is_claimed = matches!(self.protection, Protection::Claimed(_));
+        if self.settings.answers_first && is_claimed && self.occasion == Occasion::Client {
+            self.occasion = Occasion::AnsweredFirst;
+        }
+        self.occasion == Occasion::AnsweredFirst
+    }
+
     /// Runs the handler, and returns its response once that is stored.
     pub async fn finish<E, F>(self, handler: impl FnOnce() -> F) -> Result<Response<Body>, E>
     where
         F: Future<Output = Result<Response<Body>, E>>,
     {
-        let Self { settings, protection, mut observed, .. } = self;
+        let Self { settings, protection, mut observed, occasion, .. } = self;
         // Each path that stores nothing and releases nothing drops the claim, which abandons it.
         let run = async {
             let mut response = {
@@ -104,7 +126,7 @@ impl Run {
             };
             let Some(claim) = unsettled else { return Ok(Ok(response)) };
             let (parts, body) = response.into_parts();
-            let body = settle(&settings, claim, &observed, &parts, body).await;
+            let body = settle(&settings, claim, (&observed, occasion), &parts, body).await;
             Ok(body.map(|body| Response::from_parts(parts, body)))
         };
         let cause = match AssertUnwindSafe(run).catch_unwind().await {
@@ -119,7 +141,8 @@ impl Run {
         contain(
             || tracing::error!(target: "onceward", ?cause, "a handler or a hook failed, so the outcome is unknown"),
         );
-        Ok(refusal::refuse(&settings, &Problem::outcome_unknown(settings.resume)))
+        let goes_on = settings.resume || settings.kept_headers.is_some();
+        Ok(refusal::refuse(&settings, &Problem::outcome_unknown(goes_on)))
     }
 }
 
@@ -128,7 +151,7 @@ impl Run {
 async fn settle(
     settings: &Settings,
     claim: Claim,
-    observed: &Observed,
+    (observed, occasion): (&Observed, Occasion),
     parts: &response::Parts,
     mut body: Body,
 ) -> Result<Body, BoxError> {
@@ -143,7 +166,11 @@ async fn settle(
     if is_grpc {
         body = body.buffer(result::body_bytes_max(settings)).await;
     }
-    let store_result = match conclude(settings, &claim, observed, parts, &body) {
+    let store_result = match conclude(settings, &claim, (observed, occasion), parts, &body) {
+        // Only the reconciler can run it again now, and it takes only keys in doubt.
+        Conclusion::Released | Conclusion::TurnedAway if occasion == Occasion::AnsweredFirst => {
+            return Ok(body);
+        }
         Conclusion::Completed => Claim::complete,
         Conclusion::Failed => Claim::fail,
         Conclusion::Released => {
@@ -190,7 +217,7 @@ async fn settle(
 fn conclude(
     settings: &Settings,
     claim: &Claim,
-    observed: &Observed,
+    (observed, occasion): (&Observed, Occasion),
     parts: &response::Parts,
     body: &Body,
 ) -> Conclusion {
@@ -208,6 +235,16 @@ fn conclude(
     let has_open_step = internal::has_open_step(claim);
     if let Some(chosen) = result::chosen_conclusion(settings, parts, has_open_step) {
         return chosen;
+    }
+    // Without steps, nothing shows whether the handler was reached. A router or an extractor may have
+    // refused the request for a route or a header that it lacks now, and that ends no doubt.
+    let may_be_the_routers = matches!(parts.status.as_u16(), 400 | 403 | 404 | 406 | 422);
+    if occasion == Occasion::Reconciler
+        && may_be_the_routers
+        && !observed.has_waited
+        && !internal::has_earlier_progress(claim)
+    {
+        return Conclusion::InDoubt;
     }
     let is_resumable = settings.resume || internal::is_resumable(claim);
     let has_waited = observed.has_waited;

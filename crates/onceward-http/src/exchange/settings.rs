@@ -6,10 +6,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Method, Response, request, response};
 use onceward::{Fingerprint, Store};
+use onceward_core::ResultForm;
+use onceward_core::response::Raw;
 use onceward_core::rules::Takeover;
 
 use crate::exchange::background::Background;
 use crate::request::fields::Fields;
+use crate::request::kept::{self, KeptRequest};
 use crate::response::body::BoxError;
 use crate::response::disposition::Disposition;
 use crate::response::problem::Problem;
@@ -66,6 +69,12 @@ pub(crate) struct Settings {
     pub(crate) fields: Fields,
     pub(crate) fingerprint_headers: Vec<HeaderName>,
     pub(crate) store_request: Option<OnBody<Vec<u8>>>,
+    /// If set, requests are kept for the layer's reconciler, with these further headers.
+    pub(crate) kept_headers: Option<Vec<HeaderName>>,
+    /// Whether a webhook is answered before its handler runs.
+    pub(crate) answers_first: bool,
+    /// A webhook's sender, which is its one tenant.
+    pub(crate) sender: Option<String>,
     pub(crate) may_run_unprotected: Option<OnRequest<bool>>,
     pub(crate) classify: Option<Classifier>,
     pub(crate) redact: Option<Redactor>,
@@ -101,6 +110,9 @@ impl Settings {
             fields: Fields::All,
             fingerprint_headers: Vec::new(),
             store_request: None,
+            kept_headers: None,
+            answers_first: false,
+            sender: None,
             may_run_unprotected: None,
             classify: None,
             redact: None,
@@ -117,6 +129,42 @@ impl Settings {
             documentation_url: "/docs/idempotency".into(),
             challenge: HeaderValue::from_static("Bearer"),
         }
+    }
+
+    /// What is stored with a request's claim.
+    pub(crate) fn request_to_store(&self, parts: &request::Parts, body: &[u8]) -> Option<Vec<u8>> {
+        let Some(named) = &self.kept_headers else {
+            return self.store_request.as_ref().map(|hook| hook(parts, body));
+        };
+        let is_meaningful = |name: &HeaderName| {
+            *name == self.header
+                || self.header_alias.as_ref() == Some(name)
+                || self.fingerprint_headers.contains(name)
+        };
+        let request = KeptRequest {
+            is_webhook: self.protocol == Protocol::Webhook,
+            key_header: self.header.as_str(),
+            key_prefix: self.key_prefix.as_deref(),
+            method: parts.method.as_str(),
+            target: kept::target_of(parts),
+            headers: kept::headers_of(parts, named, is_meaningful),
+            body: Raw(body),
+        };
+        Some(request.encode())
+    }
+
+    /// Whether this layer is the one that has kept the request.
+    pub(crate) fn has_kept(&self, request: &KeptRequest<'_>) -> bool {
+        (request.is_webhook, request.key_header, request.key_prefix)
+            == (
+                self.protocol == Protocol::Webhook,
+                self.header.as_str(),
+                self.key_prefix.as_deref(),
+            )
+    }
+
+    pub(crate) fn result_form(&self) -> ResultForm {
+        if matches!(self.protocol, Protocol::Grpc(_)) { ResultForm::Grpc } else { ResultForm::Http }
     }
 
     pub(crate) fn takeover(&self) -> Takeover {
@@ -138,11 +186,12 @@ impl Settings {
                 it.redact.as_ref().map(|hook| Arc::as_ptr(hook).addr()),
             ];
             let sizes = [it.request_bytes_max, it.response_bytes_max];
-            (hooks, sizes, it.wait, it.ttl, it.lease, it.resume)
+            (hooks, sizes, it.wait, it.ttl, it.lease, it.resume, it.answers_first)
         };
         onceward::internal::is_same_store(&self.store, &other.store)
             && rules(self) == rules(other)
             && self.protocol == other.protocol
+            && self.kept_headers == other.kept_headers
             && self.fields == other.fields
             && self.fingerprint_headers == other.fingerprint_headers
             && self.stored_headers == other.stored_headers

@@ -1,6 +1,7 @@
 //! The tower layer and its options. The options for requests and for responses have a file each.
 
 pub(crate) mod future;
+pub(crate) mod reconciler;
 mod requests;
 mod responses;
 pub(crate) mod service;
@@ -82,13 +83,14 @@ impl IdempotencyLayer {
     /// ```
     pub fn webhook(store: Store, sender: impl Into<String>) -> Self {
         let sender = sender.into();
-        Self::new(store, move |_| Some(sender.clone()))
+        let tenant = sender.clone();
+        Self::new(store, move |_| Some(tenant.clone()))
             .header(HeaderName::from_static("webhook-id"))
             .ttl(WEBHOOK_TTL)
             .wait(WEBHOOK_WAIT)
             .with(|settings| {
                 settings.header_alias = Some(HeaderName::from_static("svix-id"));
-                settings.protocol = Protocol::Webhook;
+                (settings.protocol, settings.sender) = (Protocol::Webhook, Some(sender));
                 settings.fields = Fields::PathOnly;
             })
     }

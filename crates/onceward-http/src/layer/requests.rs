@@ -147,9 +147,10 @@ impl IdempotencyLayer {
         self.with_fields(Pointers::parse(pointers).map_or(Fields::Invalid, Fields::Only))
     }
 
-    /// Stores what the hook returns with each claim, until its request is finished. With it, a
-    /// [`Reconciler`](onceward::Reconciler) can finish the work although the client never retries, and
-    /// store its answer with [`encode_response`](crate::encode_response).
+    /// Stores what the hook returns with each claim, until its request is finished, for a worker of
+    /// your own. What that stores with [`encode_response`](crate::encode_response) does not pass
+    /// through [`redact`](Self::redact), so prefer [`keep_requests`](Self::keep_requests). Of the two,
+    /// the last one holds.
     ///
     /// ```
     #[doc = include_str!("example_start.txt")]
@@ -165,7 +166,10 @@ impl IdempotencyLayer {
         self,
         request: impl Fn(&request::Parts, &[u8]) -> Vec<u8> + Send + Sync + 'static,
     ) -> Self {
-        self.with(|settings| settings.store_request = Some(Arc::new(request)))
+        self.with(|it| {
+            it.store_request = Some(Arc::new(request));
+            (it.kept_headers, it.answers_first) = (None, false);
+        })
     }
 
     /// Counts these headers in the fingerprint too, whatever else it covers. `Host` is also read

@@ -12,6 +12,7 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use crate::exchange::admission::{self, Admission};
+use crate::exchange::background::Cost;
 use crate::exchange::settings::Settings;
 use crate::layer::future::ResponseFuture;
 use crate::response::body::{Body, BoxError};
@@ -51,7 +52,7 @@ where
         let clone = self.inner.clone();
         let mut inner = std::mem::replace(&mut self.inner, clone);
         ResponseFuture::new(async move {
-            let (run, body) = match screened.admit(&mut parts, Body::new(body)).await {
+            let (mut run, body) = match screened.admit(&mut parts, Body::new(body)).await {
                 Admission::Answer(response) => return ControlFlow::Break(Ok(response)),
                 Admission::Run(run, body) => (run, body),
             };
@@ -61,6 +62,13 @@ where
                     .map_ok(|response| response.map(Body::new))
             };
             let cost = run.cost_of_finishing();
+            if let Ok(runtime) = tokio::runtime::Handle::try_current()
+                && run.answer_first()
+            {
+                let charge = cost.as_ref().map(Cost::charge);
+                runtime.spawn(async { drop((run.finish(handler).await, charge)) });
+                return ControlFlow::Break(Ok(Response::default()));
+            }
             ControlFlow::Continue((run.finish(handler), cost))
         })
     }

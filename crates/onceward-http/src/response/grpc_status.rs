@@ -3,8 +3,9 @@
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
+use onceward_core::response::{Raw, StoredResponse};
 use onceward_core::rules::Report;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode, utf8_percent_encode};
 
 use crate::response::problem::{Problem, ProblemKind};
 
@@ -45,6 +46,35 @@ pub(crate) fn report(headers: &HeaderMap) -> Report {
     ];
     let found = reports.into_iter().find(|(codes, _)| codes.iter().any(|&it| it as u8 == status));
     found.map_or(Report::Refused, |(_, report)| report)
+}
+
+/// The stored result that a gRPC layer replays as this answer to a unary call, to
+/// [resolve](onceward::Store::resolve) a key with. For the status 0, `message` is the encoded reply.
+/// For any other it is the error's text.
+///
+/// ```
+/// let declined = onceward_http::encode_grpc_response(9, b"card declined");
+/// let response = onceward_http::decode_response(&declined).unwrap();
+/// assert_eq!(response.headers()["grpc-status"], "9");
+/// ```
+pub fn encode_grpc_response(status: u8, message: &[u8]) -> Vec<u8> {
+    let (code, mut headers) =
+        (status.to_string(), vec![("content-type", Raw(b"application/grpc"))]);
+    let ending = ("grpc-status", Raw(code.as_bytes()));
+    if status == Code::Ok as u8 {
+        // A message follows a byte that says that it is not compressed, and its length.
+        let body = [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat();
+        return StoredResponse::Whole {
+            status: 200,
+            headers,
+            body: Raw(&body),
+            trailers: vec![ending],
+        }
+        .encode();
+    }
+    let text = percent_encode(message, MESSAGE_ESCAPED).to_string();
+    headers.extend([ending, ("grpc-message", Raw(text.as_bytes()))]);
+    StoredResponse::Whole { status: 200, headers, body: Raw(&[]), trailers: Vec::new() }.encode()
 }
 
 /// Renders a problem as a gRPC response that has a status and no message.

@@ -33,7 +33,7 @@ pub enum ProblemKind {
     BodyTooLarge,
     /// The request's body broke off.
     BodyUnreadable,
-    /// A request with this key is running.
+    /// A request with this key is running, or the layer's reconciler will finish it.
     InProgress,
     /// The key was first used for a different request.
     KeyReused,
@@ -134,7 +134,14 @@ impl Problem {
         Self { retry_after, ..Self::new(ProblemKind::InProgress, detail) }
     }
 
-    /// Reports a key in doubt. A retry helps only if the layer `resumes` such requests.
+    /// The same for a key in doubt that the layer's reconciler will still finish.
+    pub(crate) fn awaiting_reconciler(waited: Duration) -> Self {
+        let detail =
+            "A request with this key was cut short, and the service is finishing it. Retry later.";
+        Self { detail: detail.into(), ..Self::in_progress(waited) }
+    }
+
+    /// Reports a key in doubt. A retry helps only if the layer `resumes` or reconciles it.
     pub(crate) fn outcome_unknown(resumes: bool) -> Self {
         let detail = "A request with this key was cut short, and may have taken effect. Find out \
                       before you send it with a new key.";
@@ -145,7 +152,7 @@ impl Problem {
     pub(crate) fn misconfigured(remedy: &str) -> Self {
         contain(|| tracing::error!(target: "onceward", "a request was refused: {remedy}"));
         let detail = "The service cannot make this request safe to retry, and its log says why. \
-                      Nothing was done.";
+                      This request was not run.";
         Self::new(ProblemKind::Misconfigured, detail)
     }
 
@@ -154,7 +161,7 @@ impl Problem {
         contain(
             || tracing::error!(target: "onceward", ?cause, "a hook of the idempotency layer failed"),
         );
-        let detail = "The service failed while it checked this request, and its log says why. Nothing was done.";
+        let detail = "The service failed while it checked this request, and its log says why. This request was not run.";
         Self::new(ProblemKind::HookFailed, detail)
     }
 
@@ -163,7 +170,7 @@ impl Problem {
         match error.kind() {
             ErrorKind::QuotaExceeded => Self::temporary(
                 ProblemKind::QuotaExceeded,
-                "No new key is accepted for now. Nothing was done.",
+                "No new key is accepted for now. This request was not run.",
             ),
             ErrorKind::Erased => Self::new(
                 ProblemKind::ResponseErased,
@@ -176,7 +183,8 @@ impl Problem {
                 );
                 Self::temporary(
                     ProblemKind::StoreUnavailable,
-                    "Nothing was done. Retry with the same key.",
+                    "This request was not run, but an earlier one with its key may have been. Retry \
+                     with the same key.",
                 )
             }
         }

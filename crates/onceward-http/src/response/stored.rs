@@ -65,6 +65,23 @@ pub fn encode_response(response: &Response<impl AsRef<[u8]>>) -> Vec<u8> {
     whole(response.status(), response.headers(), response.body().as_ref(), None, &all)
 }
 
+/// The response in a result that the layer has stored, for a worker that reads results. It is `None`
+/// for any other result, and for a response that was too large to keep. Trailers are left out.
+///
+/// ```
+/// use onceward_http::{decode_response, encode_response};
+///
+/// let stored = encode_response(&http::Response::builder().status(201).body("charged")?);
+/// let response = decode_response(&stored).unwrap();
+/// assert!(response.status() == 201 && response.body() == "charged");
+/// # Ok::<(), http::Error>(())
+/// ```
+pub fn decode_response(result: &[u8]) -> Option<Response<Bytes>> {
+    let mut response = replay(result).ok()?;
+    response.headers_mut().remove(REPLAYED);
+    Some(response.map(|body| body.data))
+}
+
 pub(crate) fn whole(
     status: StatusCode,
     headers: &HeaderMap,

@@ -198,3 +198,37 @@ pub fn an_atomic_call_commits_once_or_is_unsupported(open: Open<'_>) {
     let record = tenant.get("key").blocking().unwrap().unwrap();
     assert_eq!(record.created_at(), record.status_since());
 }
+
+pub fn a_message_is_held_back_behind_an_unfinished_one_of_its_group(open: Open<'_>) {
+    let tenant = open(Store::builder()).tenant("shop").unwrap();
+    let one =
+        |key, group: &'static str| tenant.run(key, group, async |_| Err::<(), _>("cut off".into()));
+    assert!(one("a1", "a").blocking().is_err());
+    assert!(
+        tenant.run("c1", "c", async |_| Err::<(), _>(Failure::refuse("no"))).blocking().is_err()
+    );
+    let batch = ["a0", "a1", "b1", "a2", "a2", "b2", "c1", "c2", "d1", "d1", "d2"]
+        .map(|key| (key, &key[..1]));
+    let run = || {
+        let handler = async |new: Vec<(&str, Attempt)>| new.iter().map(|_| Ok(())).collect();
+        let reports = tenant.run_many(batch, handler).group_by(|group| *group).blocking().unwrap();
+        let letter = |report: Result<onceward::Ran<()>, _>| match report {
+            Ok(ran) if ran.replayed => '=',
+            Ok(_) => '+',
+            Err(RunError::HeldBack) => 'h',
+            Err(RunError::InDoubt(_)) => '?',
+            Err(RunError::InProgress(_)) => 'p',
+            Err(error) if error.is_done() => 'x',
+            Err(error) => panic!("{error}"),
+        };
+        String::from_iter(reports.into_iter().map(letter))
+    };
+    // Its handler waits for the batch, so `b1` is in progress meanwhile.
+    let during = async |_| {
+        assert_eq!(run(), "+?phhhx++=+");
+        Ok(())
+    };
+    tenant.run("b1", "b", during).blocking().unwrap();
+    assert!(tenant.get("a2").blocking().unwrap().is_none());
+    assert_eq!(run(), "=?=hh+x====");
+}

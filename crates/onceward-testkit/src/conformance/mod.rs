@@ -51,6 +51,7 @@ macro_rules! conformance_tests {
             batches::batches_never_wait_for_each_other_in_a_circle,
             batches::a_batch_takes_the_options_of_a_claim,
             batches::a_typed_batch_reports_on_each_message,
+            batches::a_message_is_held_back_behind_an_unfinished_one_of_its_group,
             batches::an_atomic_call_commits_once_or_is_unsupported,
             recovery::a_step_runs_until_it_has_a_value_and_keeps_its_key,
             recovery::changed_and_repeated_steps_are_refused,

@@ -8,7 +8,9 @@ use onceward_engine::{Config, Engine};
 
 #[cfg(unix)]
 pub use crate::api::admin::Client;
-pub use crate::api::admin::{Request, Response, Snapshot, TenantUsage, WireResolution, execute};
+pub use crate::api::admin::{
+    NeededKey, Request, Response, Snapshot, TenantUsage, WireResolution, execute,
+};
 pub use crate::base::executor::postpone_yield;
 pub use crate::claim::outcome::Answer;
 #[cfg(unix)]
@@ -95,11 +97,11 @@ pub fn max_result_bytes(store: &Store) -> usize {
 /// reads the whole body again, so it is called only after a mismatch with a record of that format.
 pub async fn claim(
     op: ClaimOp,
-    takeover: Takeover,
+    (form, takeover): (ResultForm, Takeover),
     label: impl FnOnce() -> String,
     format_1: impl FnOnce() -> Fingerprint,
 ) -> Result<Answer> {
-    let mut driver = op.made_by(ResultForm::Http, label).into_driver(Caller::Async, takeover)?;
+    let mut driver = op.made_by(form, label).into_driver(Caller::Async, takeover)?;
     let mut answer = poll_fn(|context| driver.poll(context)).await;
     if matches!(&answer, Ok(Answer::Outcome(Outcome::Mismatch(it))) if it.may_be_format_1) {
         driver.pending.machine.request.format_1_fingerprint = Some(format_1());
@@ -108,6 +110,16 @@ pub async fn claim(
     driver.pending.count(&answer);
     drop(driver);
     ClaimCall::answered(answer, Caller::Async).await
+}
+
+/// Whether the HTTP layer's reconciler will still take this key.
+pub fn awaits_reconciler(record: &Record) -> bool {
+    record.awaits_layers_reconciler()
+}
+
+/// Whether an earlier attempt at the claim's key has left a recovery point or a step.
+pub fn has_earlier_progress(claim: &Claim) -> bool {
+    claim.ownership().claimed.progress().is_some()
 }
 
 /// Whether a step of the claim's key has begun whose outcome is unknown.

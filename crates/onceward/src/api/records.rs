@@ -28,6 +28,17 @@ impl Store {
         self.0.readable_page(None, Some(open_for), after)
     }
 
+    /// A page of the keys in doubt that [reconcilers](Self::reconciler) have given up. They stay in
+    /// it until they are settled, so no crash loses them. Start with `None`.
+    pub fn given_up(&self, after: Option<Cursor>) -> Op<Page> {
+        let page = self.unfinished(Duration::MAX, after);
+        Op::new(|caller| async move {
+            let mut page = page.start(caller).await?;
+            page.records.retain(Record::is_given_up);
+            Ok(page)
+        })
+    }
+
     /// Settles an abandoned or open claim, if it is still as `record` shows it. An owner that is
     /// still at work loses its claim.
     ///

@@ -83,18 +83,24 @@ impl Store {
         let store = self.clone();
         Op::new(|_| async move {
             let stats = Stats::new(store.0.counters.read(), store.0.backend.stats().await?);
+            let keys_given_up = store.0.keys_given_up().min(stats.keys_in_doubt);
+            let stats = Stats { keys_given_up, ..stats };
             set_gauges(&stats);
             Ok(stats)
         })
     }
 
     /// Succeeds if the store would take a new claim, and otherwise says why not.
+    ///
+    /// It also fails while a record is known to need an encryption key that is missing. The first
+    /// check looks at about 3,000 records for that, and claims report any that they meet.
     pub fn health(&self) -> Op<()> {
         let store = self.clone();
-        Op::new(|_| async move {
+        Op::new(|caller| async move {
             store.0.open_claims.check()?;
             store.0.backend.health().await?;
-            store.0.check_clear_text(true)
+            store.0.check_clear_text(true)?;
+            store.0.check_keyring(caller).await
         })
     }
 

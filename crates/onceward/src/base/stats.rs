@@ -33,6 +33,9 @@ pub struct Stats {
     /// Keys that are in doubt now: their owner vanished, and nobody has finished or resolved them.
     /// Like [`Usage::keys`], it includes expired ones that are not swept yet.
     pub keys_in_doubt: u64,
+    /// Of those, the keys that were [given up](crate::Store::given_up), as of the last listing by a
+    /// reconciler of this process.
+    pub keys_given_up: u64,
     /// Whether a write is known to be on a disk before it is answered. Not so under a weaker
     /// [`Durability`](crate::Durability), in memory, on tmpfs, or on a server that does
     /// not say that it syncs.
@@ -43,7 +46,7 @@ pub struct Stats {
     pub recovered: u64,
     /// Claims answered with a stored result, completed or failed, or told that it was erased.
     pub replayed: u64,
-    /// Claims that found an owner at work.
+    /// Claims that found an owner at work, or a request that the HTTP layer's reconciler will finish.
     pub in_progress: u64,
     /// Claims that found a vanished owner, and did not take over.
     pub in_doubt: u64,
@@ -96,6 +99,7 @@ impl Stats {
             usage: Usage::new(backend.usage),
             oldest_open_claim: backend.oldest_open_claim,
             keys_in_doubt: backend.usage.abandoned,
+            keys_given_up: 0,
             synced: backend.synced,
             claimed: count(Counted::Claimed),
             recovered: count(Counted::Recovered),

@@ -36,6 +36,15 @@ pub(crate) fn connection_failed(cause: &dyn std::fmt::Display) {
     );
 }
 
+/// Reports a change that an operator has asked for through the socket, and what came of it.
+#[cfg(unix)]
+pub(crate) fn operator_changed(change: &str, outcome: &str) {
+    #[cfg(feature = "tracing")]
+    contain(
+        || tracing::warn!(target: "onceward", %change, %outcome, "an operator has changed the store"),
+    );
+}
+
 impl Counters {
     pub(crate) fn note_claim(&self, outcome: Counted, id: &RecordId, error: Option<&Error>) {
         self.count(outcome);
@@ -113,6 +122,7 @@ pub(crate) fn set_gauges(stats: &Stats) {
     for (name, value) in [
         ("onceward_keys", stats.usage.keys as f64),
         ("onceward_keys_in_doubt", stats.keys_in_doubt as f64),
+        ("onceward_keys_given_up", stats.keys_given_up as f64),
         ("onceward_stored_bytes", stats.usage.bytes as f64),
         ("onceward_disk_bytes", stats.disk_bytes as f64),
         ("onceward_open_claims", stats.usage.open_claims as f64),

@@ -140,6 +140,9 @@ impl Drop for Claim {
         }
         ownership.leave(Action::Abandon);
         ownership.store.open_claims.leave();
+        if ownership.claimed.attempt > 1 {
+            ownership.store.open_claims.reconcilers_may_go_on.notify(usize::MAX);
+        }
     }
 }
 

@@ -168,6 +168,7 @@ impl Answer {
             Self::Outcome(Outcome::InProgress(_)) => Counted::InProgress,
             Self::Outcome(Outcome::Mismatch(_)) | Self::OtherType { .. } => Counted::Mismatched,
             Self::InDoubt(record) if record.status() == Status::TurnedAway => Counted::TurnedAway,
+            Self::InDoubt(record) if record.awaits_layers_reconciler() => Counted::InProgress,
             Self::InDoubt(_) => Counted::InDoubt,
         }
     }

@@ -126,7 +126,7 @@ impl PendingClaim {
         if let Swapped::Refused(Seen { record: Some(record), .. }) = &mut reply
             && record.encrypted_with().is_some()
         {
-            let plain = self.store.encryption.decrypt(record.clone())?;
+            let plain = self.store.decrypt_or_report(record.clone())?;
             encrypted = Some(std::mem::replace(record, plain));
         }
         Ok((reply, encrypted))

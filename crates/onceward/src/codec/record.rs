@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use onceward_core::response::KEPT_REQUEST_MAGIC;
 use onceward_core::{Fingerprint, State, Timestamp};
 
 use crate::codec::progress::{Ending, Progress, Step};
@@ -130,6 +131,21 @@ impl Record {
         self.inner.attempt
     }
 
+    /// Whether it is in doubt, and reconcilers have used up their attempts at it.
+    pub fn is_given_up(&self) -> bool {
+        self.status() == Status::Abandoned && self.inner.reconciled().is_given_up
+    }
+
+    /// Whether its request is one that the HTTP layer has kept for its own reconciler.
+    pub(crate) fn has_kept_request(&self) -> bool {
+        self.request().is_some_and(|request| request.starts_with(KEPT_REQUEST_MAGIC))
+    }
+
+    /// Whether that reconciler will still take it.
+    pub(crate) fn awaits_layers_reconciler(&self) -> bool {
+        self.status() == Status::Abandoned && !self.is_given_up() && self.has_kept_request()
+    }
+
     /// The last recovery point of unfinished work.
     pub fn progress(&self) -> Option<&[u8]> {
         Progress::decode(self.plain.as_ref()?.progress()).own
@@ -162,9 +178,12 @@ impl Record {
     }
 
     /// For unfinished work, its [downstream key](crate::Attempt::downstream_key), with which to
-    /// ask a gateway what happened.
+    /// ask a gateway what happened. **Each of its [`steps`](Self::steps) has a key of its own**, so
+    /// this is `None` if there may be steps that cannot be read.
     pub fn downstream_key(&self) -> Option<String> {
-        self.clearest().downstream_key()
+        self.clearest()
+            .downstream_key()
+            .filter(|_| self.is_readable() || self.inner.progress().is_none())
     }
 
     /// When the key was first claimed.

@@ -1,5 +1,6 @@
-//! Handing abandoned keys back to the application, with no client's retry.
+//! Handing keys in doubt back to the application, with no client's retry.
 
+mod call;
 mod take_over;
 
 use std::collections::VecDeque;
@@ -7,31 +8,29 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use futures_lite::future::or;
 use onceward_core::callback::with_contained_waker;
-use onceward_core::{
-    Caller, ErrorKind, Expect, Result, Swap, Swapped, TenantName, Version, Write, rules,
-};
+use onceward_core::{Caller, Cursor, ErrorKind, Page, Result, Scan, TenantName, Token};
 
 use crate::base::executor::{block_on, delay};
 use crate::base::reentry::refuse_reentry;
 use crate::claim::guard::Claim;
 use crate::claim::ownership::Ownership;
 use crate::codec::record::{Record, Status};
-use crate::reconciler::take_over::take_over;
-use crate::records::listing::Cursor;
-use crate::state::sent::Sent;
+use crate::reconciler::call::CallSlot;
+use crate::reconciler::take_over::{give_up, take_over};
 use crate::state::store::StoreState;
 
-/// How often it looks whether a claim has ended, or the store has closed, while it waits.
-const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// While all its places are taken, it asks this often whether a claim in one has been lost.
+const LOST_CLAIMS_INTERVAL: Duration = Duration::from_millis(250);
 /// It rests this many times as long as its listing took, so that a large store is not kept busy.
 const REST_PER_LISTING: u32 = 9;
 
-/// Finds abandoned keys that have a [stored request](crate::ClaimOp::store_request), and hands each
+/// Finds keys in doubt that have a [stored request](crate::ClaimOp::store_request), and hands each
 /// one out as a claim, so that your code can finish the work.
 ///
 /// Run one on each replica, with the same settings. Only one of them, or a client that retries,
-/// gets each key. Dropping a claim leaves its key abandoned, to be handed out again later.
+/// gets each key. Dropping a claim leaves its key in doubt, to be handed out again later.
 ///
 /// ```
 /// use std::time::Duration;
@@ -64,15 +63,29 @@ pub struct Reconciler {
     concurrency: usize,
     interval: Duration,
     lease: Option<Duration>,
+    call: Arc<CallSlot<Answer>>,
     handed_out: Vec<Weak<Ownership>>,
-    /// What is left of the page that was read last, and where the listing goes on.
-    due: VecDeque<Record>,
-    after: Option<Cursor>,
-    /// A key that is being marked as reported. It is kept here, so that a dropped call loses no report.
-    reporting: Option<(Sent, Record)>,
-    listing_took: Duration,
+    lost_claims_checked_at: Instant,
+    /// What is left of the page that was read last. An error stands for a record that cannot be read.
+    due: VecDeque<Result<Record>>,
+    listing: Listing,
     /// When the last listing ended, and how long to rest from then.
     rest: Option<(Instant, Duration)>,
+}
+
+/// How far it has come through the store's unfinished keys.
+#[derive(Default)]
+struct Listing {
+    after: Option<Cursor>,
+    took: Duration,
+    given_up: u64,
+}
+
+/// What came of a call to the store.
+enum Answer {
+    Page(Result<Page>, Duration),
+    Taken(Result<Option<Work>>),
+    LostClaims(Vec<Token>),
 }
 
 /// What a [`Reconciler`] has found.
@@ -80,51 +93,52 @@ pub struct Reconciler {
 pub enum Work {
     /// The key is yours. An earlier attempt may have done some or all of the work.
     Finish(Claim),
-    /// The key has used up its attempts. It is reported once, by one replica, and stays abandoned
-    /// until it is [resolved](crate::Store::resolve) or finished by a client. A crash just then
-    /// can lose the report, so alert on [`Stats::keys_in_doubt`](crate::Stats::keys_in_doubt) too.
+    /// The key has used up its attempts. It is reported once, by one replica, and stays in doubt
+    /// until it is [resolved](crate::Store::resolve) or finished by a client. Until then
+    /// [`Store::given_up`](crate::Store::given_up) lists it.
     GivenUp(Record),
 }
 
 impl Reconciler {
     pub(crate) fn new(store: Arc<StoreState>, tenant: Option<TenantName>) -> Self {
         Self {
+            call: CallSlot::watched_by(&store),
             store,
             tenant,
-            filter: Box::new(|record| record.request().is_some()),
+            filter: Box::new(|record| record.request().is_some() && !record.has_kept_request()),
             attempts_max: 10,
             backoff: (Duration::from_secs(10), Duration::from_secs(3600)),
             concurrency: 8,
             interval: Duration::from_secs(10),
             lease: None,
             handed_out: Vec::new(),
+            lost_claims_checked_at: Instant::now(),
             due: VecDeque::new(),
-            after: None,
-            reporting: None,
-            listing_took: Duration::ZERO,
+            listing: Listing::default(),
             rest: None,
         }
     }
 
     /// Takes the keys that `filter` chooses, and leaves every other alone. By default it takes
     /// those with a stored [request](Record::request), which is how their callers asked for it.
+    /// It leaves those that the HTTP layer has kept for its own reconciler.
     pub fn only(self, filter: impl Fn(&Record) -> bool + Send + Sync + 'static) -> Self {
         Self { filter: Box::new(filter), ..self }
     }
 
-    /// Gives a key up once this many attempts were abandoned, those of clients included. The default
-    /// is 10.
+    /// Gives a key up once this many attempts have left it in doubt: the first, and those of
+    /// reconcilers. A client's retries do not count. The default is 10.
     pub fn max_attempts(self, attempts_max: u32) -> Self {
         Self { attempts_max, ..self }
     }
 
-    /// Leaves a key alone for `first` after its first attempt, and for twice as long after each
-    /// later one, up to `longest`. The defaults are 10 seconds and an hour.
+    /// Leaves a key alone for `first` after an attempt, and for twice as long after each one by a
+    /// reconciler, up to `longest`. The defaults are 10 seconds and an hour.
     pub fn backoff(self, first: Duration, longest: Duration) -> Self {
         Self { backoff: (first, longest), ..self }
     }
 
-    /// The most claims that it has handed out and that have not ended. The default is 8, and 0 counts as 1.
+    /// The most claims that it has handed out and that still hold their keys. The default is 8, and 0 counts as 1.
     pub fn concurrency(self, claims: usize) -> Self {
         Self { concurrency: claims.max(1), ..self }
     }
@@ -140,12 +154,15 @@ impl Reconciler {
         Self { lease: Some(lease), ..self }
     }
 
-    /// Waits for the next key that is due. Dropping the future loses no key.
+    /// Waits for the next key that is due.
+    ///
+    /// It is safe to cancel, as `select!` does: the next call goes on where this one stopped, and no
+    /// attempt is spent.
     ///
     /// # Errors
     /// [`Closed`](crate::ErrorKind::Closed) once the store is closing. After any other error you may
-    /// call it again: it first rests for its interval, or goes on to the next key if one did not
-    /// decrypt or was refused by a quota.
+    /// call it again: it first rests for its interval, or goes on to the next key if one was damaged,
+    /// did not decrypt or was refused by a quota.
     pub async fn next(&mut self) -> Result<Work> {
         self.next_as(Caller::Async).await
     }
@@ -159,98 +176,137 @@ impl Reconciler {
         refuse_reentry(caller)?;
         self.store.refuse_fork()?;
         loop {
-            if let Some(work) = self.finish_reporting().await? {
+            let closing = self.store.open_claims.closing();
+            if let Some(answer) = or(self.call.answer(), closing).await
+                && let Some(work) = self.take_answer(answer)?
+            {
                 return Ok(work);
             }
+            let woken = self.store.open_claims.reconcilers_may_go_on.listen();
             self.store.open_claims.check()?;
-            self.handed_out.retain(|claim| claim.upgrade().is_some_and(|it| !it.has_ended()));
-            let is_resting = self.rest.is_some_and(|(since, rest)| since.elapsed() < rest);
-            if self.handed_out.len() >= self.concurrency || is_resting && self.due.is_empty() {
-                with_contained_waker(delay(POLL_INTERVAL)).await;
-                continue;
-            }
-            let found = match self.due.pop_front() {
-                Some(record) => {
-                    // This error concerns one key, so the listing goes on at the next call.
-                    let record = self.store.decrypted(record)?;
-                    if !(self.filter)(&record) {
-                        continue;
-                    }
-                    self.take(record, caller).await
-                }
-                None => self.read_page(caller).await.map(|()| None),
-            };
-            match found {
-                Ok(Some(work)) => return Ok(work),
-                Ok(None) => {}
-                // One tenant's quota must not keep the listing from the others' keys.
-                Err(error) if error.kind() == ErrorKind::QuotaExceeded => return Err(error),
-                Err(error) => {
-                    self.due.clear();
-                    self.end_listing();
-                    return Err(error);
-                }
+            if let Some(pause) = self.start_call(caller)? {
+                with_contained_waker(or(woken, delay(pause))).await;
             }
         }
     }
 
-    async fn read_page(&mut self, caller: Caller) -> Result<()> {
-        let began = Instant::now();
-        let page = self.store.page(self.tenant.clone(), Some(Duration::MAX), self.after.clone());
-        let page = page.start(caller).await?;
-        self.listing_took += began.elapsed();
-        self.due = page.records.into_iter().filter(|record| self.is_due(record)).collect();
-        self.after = page.next;
-        if self.after.is_none() {
+    /// Returns how long to wait, if there is nothing to do yet.
+    fn start_call(&mut self, caller: Caller) -> Result<Option<Duration>> {
+        let left = |since: Instant, pause: Duration| pause.checked_sub(since.elapsed());
+        self.handed_out.retain(|claim| claim.upgrade().is_some_and(|it| !it.has_ended()));
+        if self.handed_out.len() >= self.concurrency {
+            let pause = left(self.lost_claims_checked_at, LOST_CLAIMS_INTERVAL);
+            return Ok(pause.or_else(|| {
+                self.look_for_lost_claims(caller);
+                None
+            }));
+        }
+        let store = self.store.clone();
+        let Some(record) = self.due.pop_front() else {
+            let pause = self.rest.and_then(|(since, rest)| left(since, rest));
+            return Ok(pause.or_else(|| {
+                let (tenant, after) = (self.tenant.clone(), self.listing.after.clone());
+                self.call.start(async move {
+                    let began = Instant::now();
+                    let page = store.backend.scan(Scan { tenant, unfinished_only: true, after });
+                    Answer::Page(page.await, began.elapsed())
+                });
+                None
+            }));
+        };
+        let (record, lease) = (store.decrypted(record?)?, self.lease);
+        if (self.filter)(&record) {
+            let is_spent = self.is_spent(&record);
+            self.call.start(async move {
+                Answer::Taken(match is_spent {
+                    true => give_up(&store, record, caller).await.map(|it| it.map(Work::GivenUp)),
+                    false => take_over(&store, record, lease, caller)
+                        .await
+                        .map(|it| it.map(Work::Finish)),
+                })
+            });
+        }
+        Ok(None)
+    }
+
+    /// A handler that hangs keeps its guard after its lease has ended, or its key was resolved.
+    fn look_for_lost_claims(&mut self, caller: Caller) {
+        self.lost_claims_checked_at = Instant::now();
+        let claims = self.handed_out.iter().filter_map(Weak::upgrade);
+        let load = |it: Arc<Ownership>| {
+            (it.claimed.version.token, self.store.backend.load(&it.claimed.id, caller))
+        };
+        let loads = Vec::from_iter(claims.map(load));
+        self.call.start(async move {
+            let mut lost = Vec::new();
+            for (token, seen) in loads {
+                let Ok(seen) = seen.await else { continue };
+                if !seen.record.is_some_and(|it| it.version.token == token && it.is_held(seen.now))
+                {
+                    lost.push(token);
+                }
+            }
+            Answer::LostClaims(lost)
+        });
+    }
+
+    fn take_answer(&mut self, answer: Answer) -> Result<Option<Work>> {
+        use ErrorKind::{Damaged, Encryption, QuotaExceeded};
+        match answer {
+            Answer::Page(Ok(page), took) => self.take_page(page, took),
+            Answer::LostClaims(lost) => self.handed_out.retain(|claim| {
+                claim.upgrade().is_some_and(|it| !lost.contains(&it.claimed.version.token))
+            }),
+            Answer::Taken(Ok(work)) => {
+                if let Some(Work::Finish(claim)) = &work {
+                    self.handed_out.push(Arc::downgrade(&claim.attempt.0));
+                }
+                return Ok(work);
+            }
+            // These concern one key or one tenant, and must not keep the listing from the others.
+            Answer::Taken(Err(error))
+                if matches!(error.kind(), Damaged | Encryption | QuotaExceeded) =>
+            {
+                return Err(error);
+            }
+            Answer::Taken(Err(error)) | Answer::Page(Err(error), _) => {
+                self.due.clear();
+                self.end_listing();
+                return Err(error);
+            }
+        }
+        Ok(None)
+    }
+
+    fn take_page(&mut self, page: Page, took: Duration) {
+        let records = page.records.into_iter().map(|record| Record::new(record, page.now));
+        let (given_up, others): (Vec<_>, Vec<_>) = records.partition(Record::is_given_up);
+        let due = others.into_iter().filter(|record| self.is_due(record)).map(Ok);
+        self.due = due.chain(page.unreadable.into_iter().map(|it| Err(it.into()))).collect();
+        self.listing.took += took;
+        self.listing.given_up += given_up.len() as u64;
+        self.listing.after = page.next;
+        if self.listing.after.is_none() {
+            self.store.given_up.lock().insert(self.tenant.clone(), self.listing.given_up);
             self.end_listing();
         }
-        Ok(())
     }
 
     fn end_listing(&mut self) {
-        let rest = self.interval.max(std::mem::take(&mut self.listing_took) * REST_PER_LISTING);
-        (self.after, self.rest) = (None, Some((Instant::now(), rest)));
+        let took = std::mem::take(&mut self.listing).took;
+        self.rest = Some((Instant::now(), self.interval.max(took * REST_PER_LISTING)));
+    }
+
+    fn is_spent(&self, record: &Record) -> bool {
+        record.inner.reconciled().attempts.saturating_add(1) >= self.attempts_max
     }
 
     fn is_due(&self, record: &Record) -> bool {
         let (inner, (first, longest)) = (&record.inner, self.backoff);
-        let is_time = if inner.attempt >= self.attempts_max {
-            !inner.extras.as_ref().is_some_and(|extras| extras.is_reported)
-        } else {
-            let pause = first.saturating_mul(2u32.saturating_pow(inner.attempt.saturating_sub(1)));
-            Duration::from(record.read_at.since(inner.held_until())) >= pause.min(longest)
-        };
-        record.status() == Status::Abandoned && is_time
-    }
-
-    /// Either write is a compare-and-set on the version that was listed, so one replica wins.
-    async fn take(&mut self, record: Record, caller: Caller) -> Result<Option<Work>> {
-        if record.attempt() < self.attempts_max {
-            let plain = record.plain.unwrap_or(record.inner);
-            let claim = take_over(&self.store, plain, self.lease, caller).await?;
-            self.handed_out.extend(claim.iter().map(|claim| Arc::downgrade(&claim.attempt.0)));
-            return Ok(claim.map(Work::Finish));
-        }
-        let (store, listed) = (&self.store, &*record.inner);
-        let abandoned = rules::lapse(listed, record.read_at).unwrap_or_else(|| listed.clone());
-        let mut reported = abandoned.with_extras(|extras| extras.is_reported = true);
-        reported.version = Version::first(store.mint_token_after(listed));
-        let mut mark = Swap::new(Expect::Version(listed.version), Write::Restore(reported.clone()));
-        self.reporting =
-            Some((store.send(&mut mark, caller), Record::new(reported, record.read_at)));
-        Ok(None)
-    }
-
-    async fn finish_reporting(&mut self) -> Result<Option<Work>> {
-        let (store, Some((sent, _))) = (&self.store, &mut self.reporting) else {
-            return Ok(None);
-        };
-        let swapped = sent.reply(store).await;
-        let (Some((_, record)), Swapped::Applied(_)) = (self.reporting.take(), swapped?) else {
-            return Ok(None);
-        };
-        store.counters.note_given_up(&record.inner.id);
-        store.decrypted(record).map(Work::GivenUp).map(Some)
+        let pause = first.saturating_mul(2u32.saturating_pow(inner.reconciled().attempts));
+        let has_rested =
+            Duration::from(record.read_at.since(inner.held_until())) >= pause.min(longest);
+        record.status() == Status::Abandoned && (has_rested || self.is_spent(record))
     }
 }
 

@@ -61,7 +61,10 @@ impl StoreState {
             after: after.map(|cursor| cursor.0),
         };
         Op::new(move |_| async move {
-            let page = store.backend.scan(scan).await?;
+            let mut page = store.backend.scan(scan).await?;
+            if let Some(unreadable) = page.unreadable.pop() {
+                return Err(unreadable.into());
+            }
             let old_enough = |record: &Record| {
                 let age = record.inner.claimed().map(|claimed| page.now.since(claimed).into());
                 record.status() != Status::InProgress || age >= unfinished

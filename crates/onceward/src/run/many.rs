@@ -1,11 +1,14 @@
 //! `run` for a batch of messages.
 
+use std::collections::{HashMap, HashSet};
 use std::fmt;
+use std::hash::Hash;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use onceward_core::rules::Action;
 use onceward_core::{Caller, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -31,6 +34,8 @@ pub struct RunManyOp<'a, M, F> {
     options: Options,
     resume: bool,
     stores_requests: bool,
+    /// For each message, the place of the first of its group. It is empty if order does not matter.
+    groups: Vec<usize>,
     handler: F,
     borrows: PhantomData<&'a ()>,
 }
@@ -55,6 +60,7 @@ where
             options: Options::default(),
             resume: false,
             stores_requests: false,
+            groups: Vec::new(),
             handler,
             borrows: PhantomData,
         }
@@ -68,6 +74,31 @@ where
     /// See [`RunOp::resume`](crate::RunOp::resume).
     pub fn resume(self) -> Self {
         Self { resume: true, ..self }
+    }
+
+    /// Keeps the order within each group, such as a partition or a FIFO queue's group.
+    ///
+    /// A message that follows one which is not [done](RunError::is_done), and which the handler does
+    /// not get either, is reported as [`HeldBack`](RunError::HeldBack). If one of the handler's own
+    /// messages fails, it must skip the rest of that group, with [`Failure::nothing_happened`].
+    ///
+    /// ```
+    /// use onceward::{Attempt, Failure, RunError};
+    ///
+    /// let tenant = onceward::Store::in_memory()?.tenant("shop")?;
+    /// let batch = [("m1", ("alice", "open")), ("m2", ("alice", "close")), ("m3", ("bob", "open"))];
+    /// let cut_off = tenant.run("m1", &batch[0].1, async |_| Err::<(), Failure>("hung up".into()));
+    /// assert!(cut_off.blocking().is_err());
+    ///
+    /// let handler = async |new: Vec<((&str, &str), Attempt)>| new.iter().map(|_| Ok(())).collect();
+    /// let reports = tenant.run_many(batch, handler).group_by(|(account, _)| *account).blocking()?;
+    /// assert!(matches!(reports[..], [Err(RunError::InDoubt(_)), Err(RunError::HeldBack), Ok(_)]));
+    /// # Ok::<(), onceward::Error>(())
+    /// ```
+    pub fn group_by<G: Hash + Eq>(self, mut group_of: impl FnMut(&M) -> G) -> Self {
+        let (messages, mut firsts) = (self.items.iter().flatten().enumerate(), HashMap::new());
+        let groups = messages.map(|(place, (_, it))| *firsts.entry(group_of(it)).or_insert(place));
+        Self { groups: groups.collect(), ..self }
     }
 
     /// Stores each message with its claim, as JSON. See [`ClaimOp::store_request`].
@@ -112,17 +143,41 @@ where
         let (answers, repeats) = batch.claim(store, claims.into_iter()).await;
 
         let (mut reports, mut owned, mut new) = (Vec::new(), Vec::new(), Vec::new());
+        let first_of: HashMap<_, _> = repeats.iter().map(|it| (it.index, it.first)).collect();
+        let (mut stopped_groups, mut held_back) = (HashSet::new(), Vec::new());
         for (answer, message) in answers.into_iter().zip(messages) {
-            reports.push(match answer.map(claim_or_answer) {
-                Ok(Ok(claim)) => {
-                    new.push((message, claim.attempt.clone()));
-                    owned.push((reports.len(), claim));
-                    None
+            let (index, group) = (reports.len(), self.groups.get(reports.len()));
+            let first = first_of.get(&index).map(|&first: &usize| &reports[first]);
+            let report = match answer.map_err(|it| Err(it.into())).and_then(claim_or_answer) {
+                Ok(claim) if stopped_groups.contains(&group) => {
+                    held_back.push((claim, Ok(Action::Release)));
+                    Err(RunError::HeldBack)
                 }
-                Ok(Err(report)) => Some(report),
-                Err(error) => Some(Err(error.into())),
-            });
+                Ok(claim) => {
+                    new.push((message, claim.attempt.clone()));
+                    owned.push((index, claim));
+                    reports.push(None);
+                    continue;
+                }
+                // It has met this batch's own claim on its key.
+                Err(Err(RunError::InProgress(_)))
+                    if matches!(first, Some(Some(Err(RunError::HeldBack)))) =>
+                {
+                    Err(RunError::HeldBack)
+                }
+                Err(report @ Err(RunError::InProgress(_))) if matches!(first, Some(None)) => {
+                    reports.push(Some(report));
+                    continue;
+                }
+                Err(report) => report,
+            };
+            if group.is_some() && report.as_ref().is_err_and(|error| !error.is_done()) {
+                stopped_groups.insert(group);
+            }
+            reports.push(Some(report));
         }
+        // Before the handler runs, so that a crash in it leaves none of these in doubt.
+        end_all(store, held_back, caller).await;
         let mut results = if new.is_empty() { Vec::new() } else { (self.handler)(new).await };
         if results.len() != owned.len() {
             let message =

@@ -146,9 +146,9 @@ impl Claim {
         Fut: Future<Output = Result<T, Failure>>,
         T: Serialize + DeserializeOwned,
     {
-        if self.ownership().reader() == Some(ResultForm::Http) {
+        if matches!(self.ownership().reader(), Some(ResultForm::Http | ResultForm::Grpc)) {
             let message = format!(
-                "{:?} is read by the HTTP layer: finish it with `complete` and `encode_response`",
+                "{:?} is read by the HTTP layer: leave it to that layer's reconciler, or use `complete`",
                 self.ownership().claimed.id
             );
             return Err(Error::new(ErrorKind::InvalidInput, message).into());

@@ -56,6 +56,9 @@ pub enum RunError<T> {
     InDoubt(Record),
     /// Another call is running the handler.
     InProgress(Busy),
+    /// An earlier message of its [group](crate::RunManyOp::group_by) is not done, so the handler did
+    /// not get this one. Deliver it again after that one.
+    HeldBack,
     /// The key was first used for another request or operation.
     Mismatch(Mismatch),
     /// The key was first used for a request with the same fields, whose type has another name. It
@@ -112,6 +115,7 @@ impl<T> fmt::Display for RunError<T> {
                 write!(f, "attempt {} was abandoned, and its outcome is in doubt", record.attempt())
             }
             Self::InProgress(_) => f.write_str("the request is in progress"),
+            Self::HeldBack => f.write_str("an earlier message of its group is not done"),
             Self::Mismatch(_) => f.write_str("the key was first used for another request"),
             Self::OtherType { first, this } => write!(
                 f,

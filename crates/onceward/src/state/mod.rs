@@ -2,7 +2,8 @@
 
 mod fork;
 pub(crate) mod keep_alive;
-mod open_claims;
+mod missing_key;
+pub(crate) mod open_claims;
 pub(crate) mod sent;
 pub(crate) mod store;
 pub(crate) mod waiters;

@@ -1,19 +1,51 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
+use std::sync::Weak;
+
 use event_listener::Event;
 use onceward_core::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
 /// Counts the claims that a graceful close waits for.
 #[derive(Default)]
 pub(crate) struct OpenClaims {
     count: AtomicU64,
     closing: AtomicBool,
+    began_closing: Event,
     one_ended: Event,
+    /// Tells reconcilers that a later attempt has ended, or that the store is closing.
+    pub(crate) reconcilers_may_go_on: Event,
+    parked: Mutex<Vec<Weak<dyn Parked>>>,
+}
+
+/// It may hold a claim that nobody has been given, and that nobody may be polling for.
+pub(crate) trait Parked: Send + Sync {
+    fn give_back(&self);
 }
 
 impl OpenClaims {
     pub(crate) fn refuse_new(&self) {
         self.closing.store(true, SeqCst);
+        let parked = std::mem::take(&mut *self.parked.lock());
+        parked.iter().filter_map(Weak::upgrade).for_each(|parked| parked.give_back());
+        self.began_closing.notify(usize::MAX);
+        self.reconcilers_may_go_on.notify(usize::MAX);
+    }
+
+    /// Resolves to `None` once the store is closing.
+    pub(crate) async fn closing<T>(&self) -> Option<T> {
+        loop {
+            let woken = self.began_closing.listen();
+            self.check().ok()?;
+            woken.await;
+        }
+    }
+
+    /// Has a close take back what `parked` holds, so that it need not wait for that.
+    pub(crate) fn watch(&self, parked: Weak<dyn Parked>) {
+        let mut all = self.parked.lock();
+        all.retain(|parked| parked.strong_count() > 0);
+        all.push(parked);
     }
 
     #[inline]

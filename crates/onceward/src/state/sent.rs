@@ -44,14 +44,14 @@ impl StoreState {
         let count_max = if self.keep_alive.is_some() { SHARED_WINDOW } else { usize::MAX };
         let capacity = batch.size_hint().1.unwrap_or_default().min(count_max);
         let (mut swaps, mut bytes) = (Vec::with_capacity(capacity), 0);
-        for mut swap in batch.take(count_max) {
+        let _ = batch.take(count_max).try_for_each(|swap| {
             bytes += swap.write.record().map_or(0, |record| record.usage().bytes);
+            swaps.push(swap);
+            (bytes < WINDOW_BYTES).then_some(())
+        });
+        for swap in &mut swaps {
             swap.has_waited_for_room = true;
             self.encryption.encrypt(&mut swap.write);
-            swaps.push(swap);
-            if bytes >= WINDOW_BYTES {
-                break;
-            }
         }
         let mut sent = Vec::with_capacity(swaps.len());
         self.backend.write(&mut swaps, caller, &mut |submitted| {

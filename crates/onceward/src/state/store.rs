@@ -22,6 +22,7 @@ use crate::codec::encryption::Encryption;
 use crate::codec::record::Record;
 use crate::state::fork::OpenersBackend;
 use crate::state::keep_alive::KeepAlive;
+use crate::state::missing_key::MissingKey;
 use crate::state::open_claims::OpenClaims;
 use crate::state::waiters::Waiters;
 
@@ -58,6 +59,9 @@ pub(crate) struct StoreState {
     pub(crate) waiters: Waiters,
     pub(crate) keep_alive: Option<KeepAlive>,
     pub(crate) counters: CachePadded<Counters>,
+    /// What the last whole listing of each tenant's reconciler found, or of the store's under `None`.
+    pub(crate) given_up: Mutex<HashMap<Option<TenantName>, u64>>,
+    pub(crate) missing_key: MissingKey,
 }
 
 impl StoreState {
@@ -85,6 +89,8 @@ impl StoreState {
             open_claims: CachePadded::default(),
             waiters: Waiters::default(),
             counters: CachePadded::default(),
+            given_up: Mutex::default(),
+            missing_key: MissingKey::default(),
         })
     }
 
@@ -147,6 +153,11 @@ impl StoreState {
     pub(crate) fn check_clear_text(&self, is_clear_text: bool) -> Result<()> {
         let is_refused = is_clear_text && !self.encryption.is_on() && self.backend.encrypts();
         if is_refused { Err(EncryptionMark::refusal()) } else { Ok(()) }
+    }
+
+    pub(crate) fn keys_given_up(&self) -> u64 {
+        let counts = self.given_up.lock();
+        counts.get(&None).copied().unwrap_or_else(|| counts.values().sum())
     }
 
     /// A record for a caller, who must be able to read all of it.

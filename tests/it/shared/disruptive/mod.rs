@@ -1,6 +1,7 @@
 //! Tests that crash, reconfigure or load the servers.
 
 mod failover;
+mod leaving_redis;
 mod orders;
 mod payments;
 mod postgres;
@@ -8,6 +9,7 @@ mod redis_deployments;
 mod redis_replicas;
 mod redis_server;
 mod resharding;
+mod service;
 mod stalls;
 mod streams;
 

@@ -30,6 +30,13 @@ pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
                 let message = format!("{id:?} is {status}, and a result is never replaced");
                 return Err(Exit::Failed.because(message));
             }
+            if Status::of(&found) == Status::InProgress && !resolve.filter.unfinished {
+                return Err(Exit::Usage.because(format!(
+                    "{:?} is in progress, and its owner may still do the work. Pass --unfinished to \
+                     resolve it all the same",
+                    found.0.id
+                )));
+            }
             plan.add(found, None)?;
         }
         (None, Some(file)) => plan.add_listed(&target, file.clone())?,
@@ -97,9 +104,9 @@ fn state(plan: &Plan<'_>) -> String {
     let is_held = |status: &Status| *status == Status::InProgress;
     let held = plan.keys.values().map(|(found, _)| Status::of(found)).filter(is_held).count();
     match (plan.keys.keys().next().filter(|_| plan.keys.len() == 1), held) {
-        (Some(id), 0) => format!("The {id:?} is abandoned."),
+        (Some(id), 0) => format!("The {id:?} is in doubt."),
         (Some(id), _) => format!("The {id:?} is in progress, and its owner may still do the work."),
-        (None, 0) => format!("{} keys are abandoned.", plan.keys.len()),
+        (None, 0) => format!("{} keys are in doubt.", plan.keys.len()),
         (None, _) => format!(
             "Of {} keys, {held} are in progress, and their owners may still do the work.",
             plan.keys.len()

@@ -59,10 +59,10 @@ impl<'a> Plan<'a> {
         if !resolve.forget && common_result.is_none() && resolve.from.is_none() {
             return Err(Exit::Usage.because("give the result, with --result or --result-file"));
         }
-        if !(resolve.forget || resolve.http_status.is_some() || resolve.typed || resolve.raw) {
-            return Err(
-                Exit::Usage.because("say what reads the results: --http-status, --typed or --raw")
-            );
+        if !(resolve.forget || resolve.reader.is_given()) {
+            return Err(Exit::Usage.because(
+                "say what reads the results: --http-status, --grpc-status, --typed or --raw",
+            ));
         }
         Ok(Self { resolve, common_result, keys: BTreeMap::new(), changed: 0, bytes: 0 })
     }
@@ -70,7 +70,7 @@ impl<'a> Plan<'a> {
     pub(super) fn add(&mut self, found: Snapshot, own_result: Option<Blob>) -> Result<()> {
         let id = found.0.id.clone();
         self.bytes += found.0.usage().bytes + own_result.as_ref().map_or(0, |it| it.len() as u64);
-        let must_be_unbegun = self.resolve.key.is_none() && !self.resolve.even_with_progress;
+        let must_be_unbegun = !self.resolve.even_with_progress;
         let resolution = match own_result.or(self.common_result.clone()) {
             None if self.resolve.forget && found.0.progress().is_some() && must_be_unbegun => {
                 return Err(Exit::Usage.because(format!(
@@ -134,7 +134,7 @@ impl<'a> Plan<'a> {
                 serde_json::from_str(json.get()).unwrap_or_else(|_| json.get().to_owned())
             };
             let own = line::join("result", listed.result.map(text), listed.result_base64);
-            let own = own.map_err(bad)?.map(|bytes| result::encode(self.resolve, &bytes));
+            let own = own.map_err(bad)?.map(|bytes| self.resolve.reader.encode(&bytes));
             let own = own.transpose().map_err(bad)?;
             // What the operator found out about one attempt does not hold for a later one.
             let is_as_listed = |found @ Snapshot(record, ..): &Snapshot| {

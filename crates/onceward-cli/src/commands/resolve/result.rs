@@ -24,29 +24,23 @@ pub(super) fn of_arguments(resolve: &Resolve) -> Result<Option<Blob>> {
         }
         (None, None) => return Ok(None),
     }
-    encode(resolve, &bytes).map(Some).map_err(|why| Exit::Usage.because(why))
-}
-
-pub(super) fn encode(resolve: &Resolve, bytes: &[u8]) -> Result<Blob, String> {
-    if resolve.typed {
-        serde_json::from_slice::<serde::de::IgnoredAny>(bytes)
-            .map_err(|error| format!("the result is not JSON: {error}"))?;
-    }
-    let Some(status) = resolve.http_status else { return Ok(bytes.into()) };
-    let mut response = http::Response::new(bytes);
-    *response.status_mut() = status;
-    response.headers_mut().extend(resolve.header.iter().cloned());
-    Ok((*onceward_http::encode_response(&response)).into())
+    resolve.reader.encode(&bytes).map(Some).map_err(|why| Exit::Usage.because(why))
 }
 
 /// Makes the store's check of a result before any key is changed, and names the option that fits.
 /// It judges the bytes, so that `--raw` can still give any key a result that was encoded elsewhere.
 pub(super) fn check_form(resolve: &Resolve, found: &Snapshot, result: &[u8]) -> Result<()> {
-    let (id, form) = (&found.0.id, found.0.result_form());
+    let (id, form, reader) = (&found.0.id, found.0.result_form(), &resolve.reader);
     let (why, option) = match (form, form.map(|form| form.check(id, result))) {
         (Some(ResultForm::Http), Some(Err(error))) => (error.to_string(), "--http-status"),
+        (Some(ResultForm::Grpc), Some(Err(error))) => (error.to_string(), "--grpc-status"),
+        (Some(ResultForm::Http), _) if reader.grpc_status.is_some() && !may_be_grpc(found) => {
+            (format!("{id:?} is read by the HTTP layer"), "--http-status")
+        }
         (_, Some(Err(error))) => (error.to_string(), "--typed"),
-        (Some(ResultForm::Raw), _) if resolve.http_status.is_some() => {
+        (Some(ResultForm::Raw), _)
+            if reader.http_status.is_some() || reader.grpc_status.is_some() =>
+        {
             (format!("{id:?} is read by Tenant::claim"), "--raw")
         }
         _ => return Ok(()),
@@ -54,4 +48,15 @@ pub(super) fn check_form(resolve: &Resolve, found: &Snapshot, result: &[u8]) -> 
     let narrow = if resolve.key.is_some() { "" } else { ", or choose keys by --form" };
     Err(Exit::Usage
         .because(format!("{why}: give its result with {option}{narrow}. Nothing was changed")))
+}
+
+/// Format 2 gave the keys of gRPC the form of HTTP. Their labels read "POST /package.Service/Method".
+fn may_be_grpc(found: &Snapshot) -> bool {
+    let is_method = |label: &str| {
+        label.split_once('/').is_some_and(|(_, path)| {
+            path.matches('/').count() == 1
+                && path.rsplit('/').next().is_some_and(|it| it.starts_with(char::is_uppercase))
+        })
+    };
+    found.outline().label().is_none_or(is_method)
 }

@@ -6,6 +6,7 @@ use onceward_core::{BackendStats, Blob, Caller, Result, Seen, Span, State, Tenan
 use onceward_engine::fs::OsDirectory;
 use serde::{Deserialize, Serialize};
 
+use super::needed_keys::{self, NeededKey};
 use crate::api::store::Store;
 use crate::base::executor::block_on;
 use crate::base::stats::{Counts, Stats};
@@ -15,6 +16,9 @@ use crate::records::import::Imported;
 use crate::records::import_rows::StoredRow;
 use crate::records::listing::Cursor;
 use crate::records::resolve::Resolution;
+
+/// So many pages take about a second to read.
+const QUICK_PAGES: usize = 200;
 
 /// A record as it is stored, encrypted or not, and the time at which it was read. An encrypted one
 /// comes with its [outline](Self::outline), if the store that read it has the key.
@@ -111,6 +115,10 @@ pub enum Request {
     Sweep,
     Verify,
     HasRows,
+    /// Without `is_thorough`, it reads only so much, and nothing of a store that does not encrypt.
+    NeededKeys {
+        is_thorough: bool,
+    },
     Backup {
         destination: OsString,
     },
@@ -122,18 +130,29 @@ pub enum Request {
 }
 
 impl Request {
-    /// Whether it can change a key.
+    /// What it does, for the log, if it can change a key. It shows no result.
     #[cfg(unix)]
-    pub(super) fn writes(&self) -> bool {
-        matches!(
-            self,
-            Self::Resolve(..)
-                | Self::Forget(_)
-                | Self::Erase { .. }
-                | Self::Purge { .. }
-                | Self::Import(_)
-                | Self::ImportRows { .. }
-        )
+    pub(super) fn change(&self) -> Option<String> {
+        Some(match self {
+            Self::Resolve(record, resolution, _) => {
+                let outcome = match resolution {
+                    WireResolution::Complete(_) => "completed",
+                    WireResolution::Fail(_) => "failed",
+                    WireResolution::Forget => "never having happened",
+                };
+                format!("resolve {:?} as {outcome}", record.0.id)
+            }
+            Self::Forget(record) => format!("forget {:?}", record.0.id),
+            Self::Erase { tenant, key } => {
+                format!("erase key \"{}\" of tenant {tenant:?}", key.escape_ascii())
+            }
+            Self::Purge { tenant } => format!("purge tenant {tenant:?}"),
+            Self::Import(records) => format!("import {} records", records.len()),
+            Self::ImportRows { tenant, rows } => {
+                format!("import {} rows of tenant {tenant:?}", rows.len())
+            }
+            _ => return None,
+        })
     }
 }
 
@@ -146,6 +165,7 @@ pub enum Response {
     Counted { records: u64, rows: u64, skipped: u64 },
     Tenants(Vec<TenantUsage>),
     HasRows(bool),
+    NeededKeys { keys: Vec<NeededKey>, is_whole: bool },
     Imported { inserted: u64, replaced: u64, present: u64, expired: u64, not_decrypted: u64 },
 }
 
@@ -225,6 +245,14 @@ pub fn execute(
         Request::HasRows => {
             let rows = store.0.engine().map_or(Ok(Vec::new()), |engine| engine.rows(None))?;
             Response::HasRows(!rows.is_empty())
+        }
+        Request::NeededKeys { is_thorough } => {
+            let (keys, is_whole) = match (is_thorough, store.0.backend.encrypts()) {
+                (true, _) => needed_keys::count(&store.0, usize::MAX)?,
+                (false, true) => needed_keys::count(&store.0, QUICK_PAGES)?,
+                (false, false) => (Vec::new(), true),
+            };
+            Response::NeededKeys { keys, is_whole }
         }
         Request::Sweep => counted(store.sweep().blocking()?, 0),
         Request::Verify => {

@@ -8,6 +8,7 @@ use onceward_engine::Progress;
 
 use super::{Request, Response, execute};
 use crate::api::store::Store;
+use crate::base::telemetry;
 use crate::processes::listener::Service;
 use crate::processes::tool::ToolConnection;
 use crate::state::store::StoreState;
@@ -17,8 +18,12 @@ impl Service for Weak<StoreState> {
     fn execute(&self, request: &[u8], progress: Progress) -> Result<Blob> {
         let closed = || Error::new(ErrorKind::Closed, "the store is closed");
         let store = Store(self.upgrade().ok_or_else(closed)?);
-        let response = execute(&store, codec::decode(request)?, progress)?;
-        Ok(codec::encode(&response).as_slice().into())
+        let request: Request = codec::decode(request)?;
+        let (change, response) = (request.change(), execute(&store, request, progress));
+        if let Some(change) = change {
+            telemetry::operator_changed(&change, &format!("{response:?}"));
+        }
+        Ok(codec::encode(&response?).as_slice().into())
     }
 
     fn has_open_claims(&self) -> bool {
@@ -43,6 +48,9 @@ impl Client {
     /// Has the service carry out a request.
     pub fn call(&self, request: &Request, progress: &dyn Fn(u64, u64)) -> Result<Response> {
         let answered = self.0.call(&codec::encode(request), progress);
-        codec::decode(&answered.map_err(|it| if request.writes() { it.uncertain() } else { it })??)
+        codec::decode(
+            &answered
+                .map_err(|it| if request.change().is_some() { it.uncertain() } else { it })??,
+        )
     }
 }

@@ -84,6 +84,10 @@ impl Encryption {
         self.keyring.as_ref().filter(|_| !self.has_stopped)
     }
 
+    pub(crate) fn has_key(&self, id: KeyId) -> bool {
+        self.keyring.as_ref().is_some_and(|keyring| keyring.ids().contains(&id))
+    }
+
     pub(crate) fn is_on(&self) -> bool {
         self.keys_to_encrypt().is_some()
     }

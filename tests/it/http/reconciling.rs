@@ -1,0 +1,220 @@
+//! Requests that the layer keeps, and that its reconciler finishes.
+
+use std::time::Duration;
+
+use axum::Extension;
+use axum::routing::post as on_post;
+use http::{HeaderName, StatusCode};
+use onceward::{Attempt, Record, Status};
+use onceward_http::{Disposition, decode_response};
+use parking_lot::Mutex;
+
+use super::client::{anonymous, post};
+use super::*;
+use crate::support::HOUR;
+
+fn reconcile(layer: &IdempotencyLayer, routes: Router) -> onceward_http::Reconciler<Router> {
+    layer
+        .reconciler(routes)
+        .backoff(Duration::ZERO, Duration::ZERO)
+        .interval(Duration::from_millis(5))
+}
+
+async fn once(
+    store: &Store,
+    tenant: &str,
+    key: &str,
+    is_ready: impl Fn(&Record) -> bool,
+) -> Record {
+    let find = async {
+        loop {
+            match store.tenant(tenant).unwrap().get(key).await.unwrap().filter(&is_ready) {
+                Some(record) => return record,
+                None => tokio::time::sleep(Duration::from_millis(5)).await,
+            }
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), find).await.expect("it never happened")
+}
+
+fn is_finished(record: &Record) -> bool {
+    record.result().is_some()
+}
+
+#[tokio::test]
+async fn the_same_handler_finishes_a_request_under_the_same_rules_and_without_its_credentials() {
+    for version in VERSIONS {
+        let (store, seen) = (Store::in_memory().unwrap(), Arc::<Mutex<Vec<String>>>::default());
+        let layer = layer_on(&store)
+            .keep_request_headers([HeaderName::from_static("x-currency")])
+            .fingerprint_headers([HeaderName::from_static("x-shop"), http::header::AUTHORIZATION])
+            .classify(
+                |parts| {
+                    if parts.status == 418 { Disposition::Complete } else { Disposition::Infer }
+                },
+            )
+            .drop_headers([HeaderName::from_static("x-trace")])
+            .redact(|response| {
+                *response.body_mut() = "redacted".into();
+                Ok(())
+            });
+        let log = seen.clone();
+        let handler = async move |Extension(attempt): Extension<Attempt>, request: Request| {
+            assert!(attempt.number() > 1, "the first attempt is cut short");
+            let (parts, body) = request.into_parts();
+            let mut names = Vec::from_iter(parts.headers.keys().map(HeaderName::as_str));
+            names.sort_unstable();
+            let (body, identity) =
+                (axum::body::to_bytes(body, 99).await.unwrap(), parts.extensions.get::<String>());
+            log.lock().push(format!("{} {names:?} {body:?} {identity:?}", parts.uri));
+            (StatusCode::IM_A_TEAPOT, [("x-trace", "1"), ("x-order", "7")], "card 4242")
+        };
+        let routes = Router::new()
+            .nest("/v1", Router::new().route("/pay", on_post(handler)).route_layer(layer.clone()));
+        let client = listen(version, routes.clone()).await;
+        let send = || {
+            let headers = ["cookie", "x-api-key", "x-currency", "x-shop"];
+            let request = headers
+                .into_iter()
+                .fold(post("/v1/pay?a=1", "key"), |it, name| it.header(name, name));
+            client.send(request, "10 euros")
+        };
+        let (first, retry) = (send().await, send().await);
+        first.assert_problem(500, "outcome-unknown");
+        retry.assert_problem(409, "in-progress");
+        assert!(first.json()["retryable"] == true && retry.headers.contains_key("retry-after"));
+        assert_eq!(store.stats().await.unwrap().in_doubt, 0);
+        let kept = once(&store, "alice", "key", |_| true).await;
+        assert!(!String::from_utf8_lossy(kept.request().unwrap()).contains("sk_alice"));
+        let mut plain = store.reconciler().backoff(Duration::ZERO, HOUR);
+        assert!(tokio::time::timeout(Duration::from_millis(50), plain.next()).await.is_err());
+
+        let identify = |tenant: &str, parts: &mut http::request::Parts| {
+            _ = parts.extensions.insert(tenant.to_owned())
+        };
+        let running = reconcile(&layer, routes).identify(identify).spawn();
+        let record = once(&store, "alice", "key", is_finished).await;
+        let stored = decode_response(record.result().unwrap()).unwrap();
+        assert_eq!((record.status(), record.request()), (Status::Completed, None));
+        assert!(
+            stored.body() == "redacted"
+                && stored.headers().contains_key("x-order")
+                && !stored.headers().contains_key("x-trace")
+        );
+        let replay = send().await;
+        assert!(replay.is_replay() && replay.status == 418);
+        let headers = r#"["content-length", "host", "idempotency-key", "x-currency", "x-shop"]"#;
+        assert_eq!(*seen.lock(), [format!(r#"/pay?a=1 {headers} b"10 euros" Some("alice")"#)]);
+        store.close().await.unwrap();
+        running.await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn routes_that_refuse_a_kept_request_end_no_doubt_and_a_retry_hears_when_it_is_given_up() {
+    let wrong_routes: [fn(IdempotencyLayer) -> Router; 4] = [
+        |_| Router::new().fallback(async || "a page without the layer"),
+        |layer| Router::new().layer(layer),
+        |layer| Router::new().fallback(async || StatusCode::FORBIDDEN).layer(layer),
+        |layer| {
+            Router::new().fallback(async |_: Extension<String>| "it needs an identity").layer(layer)
+        },
+    ];
+    for routes in wrong_routes {
+        let store = Store::in_memory().unwrap();
+        let layer = layer_on(&store).keep_requests();
+        let (client, _) =
+            serve(Version::HTTP_11, layer.clone(), async |_, _| StatusCode::BAD_GATEWAY).await;
+        assert_eq!(client.send(post("/", "key"), "").await.status, 502);
+        reconcile(&layer, routes(layer.clone())).max_attempts(3).spawn();
+        assert_eq!(once(&store, "alice", "key", Record::is_given_up).await.attempt(), 3);
+        let retry = client.send(post("/", "key"), "").await;
+        retry.assert_problem(500, "outcome-unknown");
+        assert_eq!(retry.json()["retryable"], false);
+    }
+}
+
+#[tokio::test]
+async fn each_route_keeps_the_rules_of_its_own_layer() {
+    let store = Store::in_memory().unwrap();
+    let layer = layer_on(&store).keep_requests();
+    let redacting = layer.clone().key_prefix("cards").redact(|response| {
+        *response.body_mut() = "redacted".into();
+        Ok(())
+    });
+    let handler = async |Extension(it): Extension<Attempt>| {
+        if it.number() == 1 { Err(StatusCode::BAD_GATEWAY) } else { Ok("4242") }
+    };
+    let routes =
+        Router::new().route("/plain", on_post(handler)).layer(layer.clone()).layer(layer.clone());
+    let routes = routes.route("/cards", on_post(handler).layer(redacting));
+    let client = listen(Version::HTTP_11, routes.clone()).await;
+    reconcile(&layer, routes).spawn();
+    for (path, key, body) in [("/plain", "key", "4242"), ("/cards", "cards:key", "redacted")] {
+        client.send(post(path, "key"), "").await;
+        let record = once(&store, "alice", key, is_finished).await;
+        assert_eq!(decode_response(record.result().unwrap()).unwrap().body(), body);
+    }
+}
+
+#[tokio::test]
+async fn a_webhook_that_was_answered_first_is_never_lost() {
+    for first_status in [200, 400, 404, 415, 429, 500] {
+        let (store, gate) = (Store::in_memory().unwrap(), Arc::new(tokio::sync::Semaphore::new(0)));
+        let (layer, runs) =
+            (IdempotencyLayer::webhook(store.clone(), "stripe").answer_first(), Runs::default());
+        let own_gate = gate.clone();
+        let handler = move |run, _| {
+            let gate = own_gate.clone();
+            async move {
+                // A handler that fails at once must not free the key either.
+                if first_status == 200 {
+                    drop(gate.acquire().await);
+                }
+                StatusCode::from_u16(if run == 1 { first_status } else { 200 }).unwrap()
+            }
+        };
+        let routes = runs.router(handler).layer(layer.clone());
+        let client = listen(Version::HTTP_11, routes.clone()).await;
+        let deliver = || client.send(anonymous("/", "unused").header("webhook-id", "evt"), "{}");
+        assert_eq!(deliver().await.status, 200);
+        gate.add_permits(1);
+        once(&store, "stripe", "evt", |it| it.status() != Status::InProgress).await;
+        assert_eq!((deliver().await.status, runs.count()), (200, 1));
+
+        reconcile(&layer_on(&store), Router::new()).spawn();
+        reconcile(&IdempotencyLayer::webhook(store.clone(), "slack"), Router::new()).spawn();
+        reconcile(&layer, routes).spawn();
+        let record = once(&store, "stripe", "evt", is_finished).await;
+        let attempts = if first_status == 200 { 1 } else { 2 };
+        assert_eq!(
+            (record.status(), record.attempt(), runs.count()),
+            (Status::Completed, attempts, attempts)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_retry_whose_record_needs_a_missing_key_is_not_told_that_nothing_was_done() {
+    let directory = crate::support::scratch();
+    let open = |key| crate::encryption::with_key([key; 32]).open(&directory).unwrap();
+    let pay = async |store: &Store| {
+        serve(Version::HTTP_11, layer_on(store), numbered).await.0.send(post("/", "key"), "").await
+    };
+    let store = open(1);
+    pay(&store).await.assert_fresh(200);
+    store.close().await.unwrap();
+
+    let store = open(2);
+    assert_eq!(store.health().await.unwrap_err().kind(), onceward::ErrorKind::Encryption);
+    let retry = pay(&store).await;
+    retry.assert_problem(503, "store-unavailable");
+    assert!(
+        retry.json()["detail"]
+            .as_str()
+            .unwrap()
+            .contains("an earlier one with its key may have been")
+    );
+    store.tenant("alice").unwrap().forget("key").await.unwrap();
+    store.health().await.unwrap();
+}
