@@ -10,6 +10,11 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Work may or may not have happened. See "Keys in doubt" in the runbook.
+      - alert: OncewardKeysGivenUp
+        expr: onceward_keys_given_up > 0
+        labels: {severity: page}
+        annotations:
+          summary: A reconciler has stopped trying a key in doubt. `onceward list --given-up` finds it.
       - alert: OncewardClientToldOutcomeUnknown
         expr: increase(onceward_claims_total{outcome="in_doubt"}[10m]) > 0
         labels: {severity: page}
@@ -68,6 +73,13 @@ groups:
         labels: {severity: ticket}
         annotations:
           summary: Expired records are not being freed.
+      - alert: OncewardErasureBehind
+        # Longer than your longest backup. Raise it if erasures never pause.
+        expr: onceward_pending_erasures > 0
+        for: 6h
+        labels: {severity: ticket}
+        annotations:
+          summary: Erased results are still on the disk. See "Erasure" in the runbook.
       - alert: OncewardNotDurable
         expr: onceward_synced == 0
         for: 5m

@@ -50,7 +50,7 @@ fn survives_a_full_disk(
     let tenant = store.tenant("shop").unwrap();
     let mut admitted: Vec<_> = (0..20).map(|key| claimed(claim(&tenant, [key]))).collect();
     leave_free(Some(room_bytes));
-    let stored = fill_up(&tenant, 0);
+    let stored = fill_up_for_good(&store, 0);
 
     assert_eq!(store.health().blocking().unwrap_err().kind(), ErrorKind::StorageFull);
     drop(admitted.pop());
@@ -61,8 +61,9 @@ fn survives_a_full_disk(
     let tenant = store.tenant("shop").unwrap();
     assert!((0..stored).all(|key| result_of(&tenant, key.to_be_bytes()) == Some(RESULT.into())));
     assert!((0..19).all(|key| result_of(&tenant, [key]).is_some()));
+    // The close and the opening may have freed a little.
+    let stored = fill_up_for_good(&store, stored);
     assert_eq!(claim(&tenant, [19]).unwrap_err().kind(), ErrorKind::StorageFull);
-    assert_eq!(fill_up(&tenant, stored), stored);
 
     clock.advance(HOUR);
     eventually(|| store.health().blocking().is_ok());

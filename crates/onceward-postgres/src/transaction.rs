@@ -39,7 +39,7 @@ const SPOIL: &str = "SELECT 'onceward: the claim was not completed'::integer";
 /// ```
 pub trait CompleteIn: sealed::Sealed {
     /// Writes the result in `transaction`, which must be on the store's database. Call it last, and
-    /// commit at once: the key's row is locked until then. A rollback leaves the key abandoned.
+    /// commit at once: the key's row is locked until then. A rollback leaves the key in doubt.
     ///
     /// The store does not see your commit, so it cannot tell you if its wait for a synchronous
     /// standby was cancelled.

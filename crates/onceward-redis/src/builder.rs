@@ -111,7 +111,7 @@ impl Builder {
         Self { root_certificates: Some(pem.into()), ..self }
     }
 
-    /// How long after a replica dies or stalls its claims count as abandoned. The default is 10
+    /// How long after a replica dies or stalls its claims are in doubt. The default is 10
     /// seconds. Live claims are renewed two to five times in a lease.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.settings.lease = lease;

@@ -64,7 +64,7 @@ impl Builder {
         self
     }
 
-    /// How long after a replica dies or stalls its claims count as abandoned. The default is 10
+    /// How long after a replica dies or stalls its claims are in doubt. The default is 10
     /// seconds. Live claims are renewed two to five times in a lease.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.options.settings.lease = lease;

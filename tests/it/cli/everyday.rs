@@ -64,7 +64,8 @@ fn keys_and_tenants_cannot_steer_the_terminal() {
 fn nothing_destructive_happens_unconfirmed() {
     let scene = Scene::new();
     let store = &scene.store;
-    tool([&"resolve", store, &"shop", &"stuck", &"--forget"]).assert_failed(6, "--yes");
+    tool([&"resolve", store, &"shop", &"stuck", &"--forget", &"--even-with-progress"])
+        .assert_failed(6, "--yes");
     tool([&"purge", store, &"shop"]).assert_failed(6, "--yes");
     tool([&"compact", store]).assert_failed(6, "--yes");
     tool([&"resolve", store, &"shop", &"stuck", &"--complete", &"-y"]).assert_failed(2, "--result");

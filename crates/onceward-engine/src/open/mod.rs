@@ -252,7 +252,8 @@ fn load_archive(
     let (mut shards, mut usage) =
         (ShardLoader::new(config.shards, *records), UsageTable::default());
     let (snapshot, mut of_format_2) = (catalog.snapshot()?, BTreeSet::new());
-    let mut each = |table: Table, visit: &mut dyn FnMut(&[u8], &[u8]) -> Result<()>| {
+    type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> Result<()>;
+    let mut each = |table: Table, visit: Visit<'_>| {
         snapshot.each(table, digests, |key, value| {
             table_bytes[table as usize] += row_bytes(key, value);
             visit(key, value)

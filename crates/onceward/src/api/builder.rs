@@ -409,7 +409,7 @@ impl Builder {
         let abandoned_ttl = self.abandoned_ttl.unwrap_or(Span::MAX.into());
         Ok(Settings {
             terms: Terms { ttl: Span::checked("TTL", self.ttl)?, quota: self.tenant_quota.0 },
-            abandoned_ttl: Span::checked("TTL of abandoned claims", abandoned_ttl)?,
+            abandoned_ttl: Span::checked("TTL of keys in doubt", abandoned_ttl)?,
             downstream_keys: self.downstream_keys,
             namespace: self.downstream_namespace.clone(),
             has_labels: self.labels,

@@ -22,7 +22,7 @@ impl Store {
         self.0.readable_page(None, None, after)
     }
 
-    /// A page of abandoned claims, and of open ones that are at least `open_for` old: work whose
+    /// A page of the keys in doubt, and of those in progress that are at least `open_for` old: work whose
     /// client may never come back. Start with `None`, and see [`resolve`](Self::resolve).
     pub fn unfinished(&self, open_for: Duration, after: Option<Cursor>) -> Op<Page> {
         self.0.readable_page(None, Some(open_for), after)
@@ -39,7 +39,7 @@ impl Store {
         })
     }
 
-    /// Settles an abandoned or open claim, if it is still as `record` shows it. An owner that is
+    /// Settles a key in doubt or in progress, if it is still as `record` shows it. An owner that is
     /// still at work loses its claim.
     ///
     /// ```
@@ -68,8 +68,8 @@ impl Store {
     }
 
     /// Inserts each record whose key is absent, with its state and its expiry. A claim that was open
-    /// arrives as abandoned. It can be run again: a later state of that claim then replaces the
-    /// abandoned copy, unless this store has made an attempt of its own. Nothing else is overwritten.
+    /// arrives in doubt. It can be run again: a later state of that claim then replaces the
+    /// earlier copy, unless this store has made an attempt of its own. Nothing else is overwritten.
     ///
     /// A store that encrypts stores every record that it or its source can read under its current key. Any other
     /// encrypted record is stored as it is.
@@ -133,7 +133,7 @@ impl Tenant {
     /// ```
     ///
     /// # Errors
-    /// [`Conflict`](crate::ErrorKind::Conflict) if the key is in progress or abandoned, which is for
+    /// [`Conflict`](crate::ErrorKind::Conflict) if the key is in progress or in doubt, which is for
     /// [`resolve`](crate::Store::resolve), or if it was used again during this call.
     pub fn forget(&self, key: impl AsRef<[u8]>) -> Op<bool> {
         let (store, id) = (self.store.clone(), self.id(key.as_ref()));

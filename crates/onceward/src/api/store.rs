@@ -107,7 +107,7 @@ impl Store {
     /// Copies an embedded store while claims go on, and counts the records.
     ///
     /// The copy is itself a store. It is of one moment, holds all that was acknowledged before the
-    /// call, and is verified as it is written. Claims that were open are abandoned in it.
+    /// call, and is verified as it is written. Claims that were open are in doubt in it.
     ///
     /// `destination` is an empty directory, or an earlier backup of this store that has taken no
     /// write. Then only what is new is copied, and the earlier backup stays whole if this one fails.

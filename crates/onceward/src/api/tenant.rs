@@ -84,9 +84,9 @@ impl Tenant {
     /// own answer, in order. See [`claim_many`](Self::claim_many).
     ///
     /// # Errors
-    /// The outer error is for a batch that is too large, and abandons all its claims. Each item can
+    /// The outer error is for a batch that is too large, and leaves all its keys in doubt. Each item can
     /// fail alone, as [`Claim::complete`] can. Another tenant's or store's claim fails with
-    /// [`InvalidInput`](ErrorKind::InvalidInput), and is abandoned.
+    /// [`InvalidInput`](ErrorKind::InvalidInput), and is left in doubt.
     pub fn complete_many(
         &self,
         items: impl IntoIterator<Item = (Claim, impl AsRef<[u8]>)>,

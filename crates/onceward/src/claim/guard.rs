@@ -12,7 +12,7 @@ use crate::claim::ownership::Ownership;
 /// The ownership of a key. End it with [`complete`](Self::complete), [`fail`](Self::fail) or
 /// [`release`](Self::release).
 ///
-/// Dropping it, as a panic or an early return does, abandons the key: the next caller gets
+/// Dropping it, as a panic or an early return does, leaves the key in doubt: the next caller gets
 /// [`Outcome::Recovered`](crate::Outcome::Recovered). The same follows any error from a call that
 /// ends it, unless that call [may have committed](crate::Error::may_have_committed).
 ///
@@ -31,7 +31,7 @@ use crate::claim::ownership::Ownership;
 /// second.complete("receipt").blocking()?;
 /// # Ok::<(), onceward::Error>(())
 /// ```
-#[must_use = "dropping a claim abandons it"]
+#[must_use = "dropping a claim leaves its key in doubt"]
 pub struct Claim {
     pub(crate) attempt: Attempt,
 }
@@ -66,7 +66,7 @@ impl Claim {
     /// Reports that nothing happened, which frees the key.
     ///
     /// On a recovered claim, or after [`save_progress`](Self::save_progress), something may have
-    /// happened all the same. The key then goes back to abandoned, and keeps its progress.
+    /// happened all the same. The key then is in doubt again, and keeps its progress.
     pub fn release(self) -> Op<()> {
         self.end(Action::Release)
     }

@@ -37,7 +37,7 @@ impl Claim {
     ///   synchronous standby does not answer within the store's time-out.
     /// - [`Unsupported`](crate::ErrorKind::Unsupported) for a claim of another backend.
     ///
-    /// The transaction is then rolled back and the key abandoned, unless the error
+    /// The transaction is then rolled back and the key is in doubt, unless the error
     /// [may have committed](crate::Error::may_have_committed).
     pub async fn complete_and_commit<Driver>(
         self,

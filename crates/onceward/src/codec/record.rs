@@ -26,14 +26,14 @@ pub struct Record {
 pub enum Status {
     /// An owner is at work.
     InProgress,
-    /// The owner vanished, and the work may or may not have happened.
+    /// The key is *in doubt*: its owner vanished, and the work may or may not have happened.
     Abandoned,
     /// The work succeeded.
     Completed,
     /// The work was refused for good.
     Failed,
     /// The HTTP layer saw the request turned away, most likely before any work. A retry is treated
-    /// as for an abandoned key, but the key is not listed as unfinished, and expires with its TTL.
+    /// as for a key in doubt, but the key is not listed as unfinished, and expires with its TTL.
     TurnedAway,
     /// The key was [forgotten](crate::Tenant::forget), and is new. Only an export shows this.
     Forgotten,

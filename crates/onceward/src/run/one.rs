@@ -63,7 +63,7 @@ where
         Self { fingerprint: Some(fingerprint), ..self }
     }
 
-    /// Runs the handler after an abandoned attempt too. Its [`Attempt`] tells it so.
+    /// Runs the handler for a key in doubt too. Its [`Attempt`] tells it so.
     pub fn resume(self) -> Self {
         Self { resume: true, ..self }
     }

@@ -112,7 +112,7 @@ impl<T> fmt::Display for RunError<T> {
             Self::NothingHappened(cause) => write!(f, "nothing happened: {cause}"),
             Self::Unknown(cause) => write!(f, "the outcome is unknown: {cause}"),
             Self::InDoubt(record) => {
-                write!(f, "attempt {} was abandoned, and its outcome is in doubt", record.attempt())
+                write!(f, "attempt {} was cut short, and its outcome is in doubt", record.attempt())
             }
             Self::InProgress(_) => f.write_str("the request is in progress"),
             Self::HeldBack => f.write_str("an earlier message of its group is not done"),

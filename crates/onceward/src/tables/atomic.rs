@@ -34,7 +34,7 @@ pub enum Atomic<R> {
     Failed(Stored),
     /// An ordinary claim holds the key.
     InProgress(Busy),
-    /// An ordinary claim on the key was abandoned. See [`AtomicOp::resume`].
+    /// An ordinary claim has left the key in doubt. See [`AtomicOp::resume`].
     InDoubt(Record),
     /// The key was first used with another fingerprint.
     Mismatch(Mismatch),
@@ -124,7 +124,7 @@ where
     R: AsRef<[u8]>,
     E: From<Error>,
 {
-    /// Runs the closure also for a key whose ordinary claim was abandoned. That is safe if such a
+    /// Runs the closure also for a key that an ordinary claim has left in doubt. That is safe if such a
     /// claim can have had no effect outside the tables.
     pub fn resume(self) -> Self {
         Self { resume: true, ..self }

@@ -26,8 +26,8 @@ impl Claim {
     ///
     /// To refuse for good, call [`Transaction::mark_failed`] and return the refusal as `Ok`.
     ///
-    /// If the closure fails or panics, or the claim was lost, nothing is written and the claim is
-    /// abandoned. A panic goes on in the caller. If all your effects are in the closure, it is safe
+    /// If the closure fails or panics, or the claim was lost, nothing is written and the key is
+    /// in doubt. A panic goes on in the caller. If all your effects are in the closure, it is safe
     /// to treat [`Outcome::Recovered`](crate::Outcome::Recovered) like a new claim.
     ///
     /// ```
