@@ -126,6 +126,15 @@ fn a_clients_retries_do_not_use_up_its_attempts_and_a_key_that_is_given_up_stays
     assert!(
         matches!(&given_up[..], [it] if it.key() == b"key" && it.status() == Status::Abandoned)
     );
+
+    let resolve =
+        |how: &str| tool([&"resolve", &directory.path(), &"--given-up", &how, &"-y", &"--json"]);
+    resolve("--forget").assert_failed(2, "--retry");
+    assert_eq!(resolve("--retry").json()[0]["resolved_keys"], 1);
+    let tenant = Store::open(&directory).unwrap().tenant("shop").unwrap();
+    let mut reconciler = eager(&tenant).max_attempts(3).only(|it| it.key() == b"key");
+    let found = [(); 3].map(|()| matches!(reconciler.next_blocking().unwrap(), Work::Finish(_)));
+    assert_eq!(found, [true, true, false]);
 }
 
 #[tokio::test]

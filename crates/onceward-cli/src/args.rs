@@ -169,8 +169,8 @@ pub(crate) struct List {
 
 #[derive(clap::Args)]
 #[command(group = ArgGroup::new("outcome").required(true))]
-#[command(group = ArgGroup::new("payload").conflicts_with("forget").requires("form"))]
-#[command(group = ArgGroup::new("form").conflicts_with("forget"))]
+#[command(group = ArgGroup::new("payload").conflicts_with_all(["forget", "retry"]).requires("form"))]
+#[command(group = ArgGroup::new("form").conflicts_with_all(["forget", "retry"]))]
 pub(crate) struct Resolve {
     #[command(flatten)]
     pub(crate) location: Location,
@@ -196,7 +196,10 @@ pub(crate) struct Resolve {
     /// The work never happened: a retry runs it
     #[arg(long, group = "outcome")]
     pub(crate) forget: bool,
-    /// With --forget: also keys that have saved steps or a recovery point
+    /// The work is still to be done: reconcilers get all their attempts at it again
+    #[arg(long, group = "outcome")]
+    pub(crate) retry: bool,
+    /// With --forget: also keys that have saved steps, a recovery point or a stored request
     #[arg(long, requires = "forget")]
     pub(crate) even_with_progress: bool,
     /// The result. Say what reads it, with --http-status, --grpc-status, --typed or --raw
@@ -215,4 +218,10 @@ pub(crate) struct Resolve {
         next_help_heading = "Filters, which choose keys in doubt unless they ask for others"
     )]
     pub(crate) filter: Filter,
+}
+
+impl Resolve {
+    pub(crate) fn stores_result(&self) -> bool {
+        self.complete || self.fail
+    }
 }

@@ -50,6 +50,7 @@ pub(crate) fn details(found: &Snapshot) -> Fields {
         ("downstream_key", json!(key.as_ref().filter(|_| !has_steps))),
         ("given_up", json!(outline.is_given_up())),
         ("has_progress", json!(record.progress().is_some())),
+        ("has_request", json!(record.request().is_some())),
         ("encrypted_with", json!(record.encrypted_with().map(|key| key.to_string()))),
     ];
     fields.extend(key.filter(|_| has_steps).map(|key| ("key_for_calls_outside_steps", json!(key))));
@@ -67,6 +68,9 @@ pub(crate) fn contents(record: &Record, form: Option<Form>, terminal: &Terminal)
     let kept = record.request().and_then(read_kept_request);
     if let Some(request) = &kept {
         fields.push(("http_request", format!("{} {}", request.method(), request.uri()).into()));
+        // Their values may be credentials.
+        let names = Vec::from_iter(request.headers().keys().map(http::HeaderName::as_str));
+        fields.push(("http_request_headers", names.join(", ").into()));
     }
     for (names, bytes) in [
         (["request", "request_base64"], kept.as_ref().map(|it| &**it.body()).or(record.request())),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::Extension;
 use axum::routing::post as on_post;
 use http::{HeaderName, StatusCode};
-use onceward::{Attempt, Record, Status};
+use onceward::{Attempt, ManualClock, Record, Resolution, Status};
 use onceward_http::{Disposition, decode_response};
 use parking_lot::Mutex;
 
@@ -122,7 +122,9 @@ async fn routes_that_refuse_a_kept_request_end_no_doubt_and_a_retry_hears_when_i
     ];
     for routes in wrong_routes {
         let store = Store::in_memory().unwrap();
-        let layer = layer_on(&store).keep_requests();
+        let layer = layer_on(&store).keep_requests().classify(|parts| {
+            if parts.status.is_client_error() { Disposition::Fail } else { Disposition::Infer }
+        });
         let (client, _) =
             serve(Version::HTTP_11, layer.clone(), async |_, _| StatusCode::BAD_GATEWAY).await;
         assert_eq!(client.send(post("/", "key"), "").await.status, 502);
@@ -131,6 +133,11 @@ async fn routes_that_refuse_a_kept_request_end_no_doubt_and_a_retry_hears_when_i
         let retry = client.send(post("/", "key"), "").await;
         retry.assert_problem(500, "outcome-unknown");
         assert_eq!(retry.json()["retryable"], false);
+
+        let given_up = store.given_up(None).await.unwrap().records.remove(0);
+        store.resolve(&given_up, Resolution::Complete(b"no response".into())).await.unwrap_err();
+        store.resolve(&given_up, Resolution::Retry).await.unwrap();
+        assert!(once(&store, "alice", "key", Record::is_given_up).await.attempt() == 5);
     }
 }
 
@@ -159,10 +166,11 @@ async fn each_route_keeps_the_rules_of_its_own_layer() {
 
 #[tokio::test]
 async fn a_webhook_that_was_answered_first_is_never_lost() {
-    for first_status in [200, 400, 404, 415, 429, 500] {
+    for first_status in [200, 302, 400, 404, 409, 415, 429, 500] {
         let (store, gate) = (Store::in_memory().unwrap(), Arc::new(tokio::sync::Semaphore::new(0)));
         let (layer, runs) =
             (IdempotencyLayer::webhook(store.clone(), "stripe").answer_first(), Runs::default());
+        let layer = layer.classify(|parts| Disposition::of(parts.status));
         let own_gate = gate.clone();
         let handler = move |run, _| {
             let gate = own_gate.clone();
@@ -217,4 +225,104 @@ async fn a_retry_whose_record_needs_a_missing_key_is_not_told_that_nothing_was_d
     );
     store.tenant("alice").unwrap().forget("key").await.unwrap();
     store.health().await.unwrap();
+}
+
+#[tokio::test]
+async fn two_keys_on_a_route_that_keeps_requests_are_refused_before_the_handler_runs() {
+    for (outer_keeps, inner_keeps) in [(true, false), (false, true), (true, true)] {
+        let (store, runs) = (Store::in_memory().unwrap(), Runs::default());
+        let layer = |keeps| if keeps { layer_on(&store).keep_requests() } else { layer_on(&store) };
+        let inner = layer(inner_keeps).key_from(|_, _| Ok(Some("order".into())));
+        let routes = runs.router(numbered).layer(inner).layer(layer(outer_keeps));
+        let client = listen(Version::HTTP_11, routes).await;
+        client.send(post("/", "key"), "").await.assert_problem(500, "misconfigured");
+        assert_eq!((runs.count(), store.stats().await.unwrap().usage.keys), (0, 0));
+    }
+}
+
+#[tokio::test]
+async fn an_outer_layer_that_took_no_key_does_not_take_the_reconcilers_claim() {
+    let store = Store::in_memory().unwrap();
+    let inner = layer_on(&store).keep_requests().redact(|response| {
+        *response.body_mut() = "redacted".into();
+        Ok(())
+    });
+    let outer = layer_on(&store).keep_requests().key_from(|_, _| Ok(None)).key_optional();
+    let handler = async |Extension(it): Extension<Attempt>| {
+        if it.number() == 1 { Err(StatusCode::BAD_GATEWAY) } else { Ok("4242") }
+    };
+    let routes = Router::new().route("/", on_post(handler)).layer(inner.clone()).layer(outer);
+    listen(Version::HTTP_11, routes.clone()).await.send(post("/", "key"), "").await;
+    let identify = |_: &str, parts: &mut http::request::Parts| {
+        parts.headers = post("/", "key").headers_ref().unwrap().clone();
+    };
+    reconcile(&inner, routes).identify(identify).spawn();
+    let record = once(&store, "alice", "key", is_finished).await;
+    assert_eq!(decode_response(record.result().unwrap()).unwrap().body(), "redacted");
+}
+
+#[tokio::test]
+async fn a_client_hears_no_refusal_of_a_request_that_the_reconciler_will_carry_out() {
+    for status in [307, 401, 413, 429] {
+        let layer = layer_on(&Store::in_memory().unwrap()).keep_requests();
+        let passes_it_on = move |_, _| async move {
+            tokio::task::yield_now().await;
+            StatusCode::from_u16(status).unwrap()
+        };
+        let (client, _) = serve(Version::HTTP_11, layer, passes_it_on).await;
+        client.send(post("/", "key"), "").await.assert_problem(409, "in-progress");
+    }
+}
+
+#[tokio::test]
+async fn handlers_that_hang_keep_their_keys_and_hold_up_no_other_for_long() {
+    let clock = ManualClock::new();
+    let store = Store::builder().clock(clock.clone()).in_memory().unwrap();
+    let layer = layer_on(&store).keep_requests();
+    let handler = async |Extension(it): Extension<Attempt>| match (it.number(), it.key()) {
+        (1, _) => StatusCode::BAD_GATEWAY,
+        (_, b"hangs") => std::future::pending().await,
+        _ => StatusCode::OK,
+    };
+    let routes = Router::new().route("/", on_post(handler)).layer(layer.clone());
+    let client = listen(Version::HTTP_11, routes.clone()).await;
+    reconcile(&layer, routes).concurrency(1).spawn();
+    client.send(post("/", "hangs"), "").await;
+    once(&store, "alice", "hangs", |it| it.attempt() == 2).await;
+    client.send(post("/", "healthy"), "").await;
+    clock.advance(HOUR / 12);
+    once(&store, "alice", "healthy", is_finished).await;
+    let hanging = once(&store, "alice", "hangs", |_| true).await;
+    assert_eq!((hanging.status(), hanging.attempt()), (Status::InProgress, 2));
+}
+
+#[tokio::test]
+async fn an_event_that_finds_the_layer_overloaded_is_left_to_the_reconciler() {
+    let store = Store::in_memory().unwrap();
+    let layer =
+        IdempotencyLayer::webhook(store.clone(), "github").answer_first().max_background_bytes(0);
+    let handler = async |Extension(it): Extension<Attempt>| {
+        if it.key() == b"slow" {
+            std::future::pending().await
+        }
+    };
+    let routes = Router::new().route("/", on_post(handler)).layer(layer.clone());
+    let client = listen(Version::HTTP_11, routes.clone()).await;
+    for id in ["slow", "next"] {
+        assert_eq!(
+            client.send(anonymous("/", "unused").header("webhook-id", id), "").await.status,
+            200
+        );
+    }
+    once(&store, "github", "next", |it| it.status() == Status::Abandoned).await;
+    reconcile(&layer, routes).spawn();
+    once(&store, "github", "next", is_finished).await;
+}
+
+#[tokio::test]
+async fn a_kept_request_leaves_room_for_its_steps() {
+    let layer = layer_on(&Store::in_memory().unwrap()).keep_requests();
+    let (client, _) = serve(Version::HTTP_11, layer, numbered).await;
+    client.send(post("/", "fits"), vec![0; 1 << 20]).await.assert_fresh(200);
+    client.send(post("/", "key"), vec![0; 1_100_000]).await.assert_problem(413, "body-too-large");
 }

@@ -11,8 +11,9 @@ use onceward::internal::{self, Answer};
 use onceward::{Attempt, ClaimOp, Error, ErrorKind, Fingerprint, Outcome, Tenant};
 use onceward_core::callback::{contain, panic_message};
 
+use crate::exchange::completion::Completion;
 use crate::exchange::handover::Handover;
-use crate::exchange::identify::{key_from_headers, key_from_hook, tenant_of};
+use crate::exchange::identify::{check_agreement, key_from_headers, key_from_hook, tenant_of};
 use crate::exchange::refusal;
 use crate::exchange::run::{Protection, Run};
 use crate::exchange::settings::{GrpcMethods, Protocol, Settings};
@@ -157,7 +158,10 @@ fn claim(
     let fingerprint = fingerprint::with_headers(base, parts, &settings.fingerprint_headers);
     let claim = tenant.claim(key, fingerprint).wait(settings.wait);
     let request = settings.request_to_store(parts, body);
-    if request.as_ref().is_some_and(|it| it.len() > internal::max_result_bytes(&settings.store)) {
+    // The steps share the limit with the request.
+    let limit = internal::max_result_bytes(&settings.store);
+    let room_for_steps = if settings.kept_headers.is_some() { limit / 32 } else { 0 };
+    if request.as_ref().is_some_and(|it| it.len() > limit - room_for_steps) {
         return Err(Problem::new(
             ProblemKind::BodyTooLarge,
             "The request is too large to be stored.",
@@ -175,11 +179,12 @@ async fn admit(
     body: Body,
 ) -> Result<Admitted, Problem> {
     if let Some(handover) = Handover::find(settings, parts) {
-        let body = read(body, usize::MAX).await?;
-        return Ok(Admitted::Run(
-            handover.take().map_or(Protection::NotNeeded, Protection::of),
-            body,
-        ));
+        if let Some(Completion { settings: outer, .. }) = parts.extensions.get() {
+            check_agreement(settings, outer)?;
+            return Ok(Admitted::Run(Protection::NotNeeded, read(body, usize::MAX).await?));
+        }
+        let claim = handover.take().ok_or_else(|| Problem::outcome_unknown(true))?;
+        return Ok(Admitted::Run(Protection::of(claim), read(body, usize::MAX).await?));
     }
     // A request that is refused for its head need not be read.
     let known = key.map(|key| Ok((key?, tenant_of(settings, parts)?))).transpose()?;
@@ -236,6 +241,10 @@ async fn admit(
         Outcome::Claimed(claim) | Outcome::Recovered(claim)
             if settings.background.bytes() > settings.background_bytes_max =>
         {
+            // Some senders never deliver again. The dropped claim leaves the event to the reconciler.
+            if settings.answers_first {
+                return Ok(Admitted::Replay(Response::default()));
+            }
             claim.release().await.map_err(Problem::of_store)?;
             Err(Problem::temporary(
                 ProblemKind::Overloaded,

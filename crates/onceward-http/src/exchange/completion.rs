@@ -7,13 +7,13 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use http::Response;
 use onceward::{Claim, Error, ErrorKind, Result, SqlTransaction, Transaction};
-use onceward_core::rules::Conclusion;
+use onceward_core::rules::{Conclusion, Report};
 use parking_lot::Mutex;
 
 use crate::exchange::result;
 use crate::exchange::settings::Settings;
 use crate::response::body::{Body, BoxError, Tail};
-use crate::response::disposition::Disposition;
+use crate::response::disposition::report_of;
 
 /// Holds a request's claim until the handler takes it, or has returned.
 pub(crate) type ClaimSlot = Mutex<Option<Claim>>;
@@ -151,8 +151,8 @@ fn encode(settings: &Settings, response: Response<Body>) -> Result<Encoded> {
         Error::new(ErrorKind::TooLarge, format!("the response is over the limit of {limit} bytes"))
     })?;
     let conclusion = result::chosen_conclusion(settings, &parts, false);
-    let is_success =
-        conclusion.or(Disposition::of(parts.status).conclusion()) == Some(Conclusion::Completed);
+    let is_success = conclusion
+        .map_or(report_of(parts.status) == Report::Success, |it| it == Conclusion::Completed);
     Ok(Encoded { response: Response::from_parts(parts, body), result, is_success })
 }
 

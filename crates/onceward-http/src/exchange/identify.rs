@@ -73,16 +73,28 @@ fn key_to_claim(
     Ok((!is_claimed_outside(settings, parts, &key)?).then_some(key))
 }
 
-/// Whether an outer layer holds this very key, and acts as this one would.
+/// Whether an outer layer holds this very key, and acts as this one would. It fails if the two cannot
+/// share the route.
 fn is_claimed_outside(settings: &Settings, parts: &Parts, key: &str) -> Result<bool, Problem> {
     let Some(Completion { settings: outer, .. }) = parts.extensions.get() else { return Ok(false) };
     let Some(attempt) = parts.extensions.get::<Attempt>() else {
         return Ok(false);
     };
     if attempt.key() != key.as_bytes() || attempt.tenant() != tenant_of(settings, parts)?.name() {
-        return Ok(false);
+        // The handler's steps are the inner key's, so a reconciler of the outer one would repeat them.
+        return match settings.kept_headers.is_some() || outer.kept_headers.is_some() {
+            true => Err(Problem::misconfigured(
+                "two IdempotencyLayers take different keys on this route, and one of them keeps \
+                 requests; a reconciler can finish only one key, so keep one layer off the route",
+            )),
+            false => Ok(false),
+        };
     }
-    settings.agrees_with(outer).then_some(true).ok_or_else(|| {
+    check_agreement(settings, outer).and(Ok(true))
+}
+
+pub(super) fn check_agreement(settings: &Settings, outer: &Settings) -> Result<(), Problem> {
+    settings.agrees_with(outer).then_some(()).ok_or_else(|| {
         Problem::misconfigured(
             "two IdempotencyLayers with different stores, settings or hooks cover this route and \
              take the same key; keep the outer one off the route",

@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -18,7 +19,7 @@ use crate::exchange::handover::Handover;
 use crate::exchange::settings::{Protocol, Settings};
 use crate::exchange::{refusal, result};
 use crate::response::body::{Body, BoxError, Tail};
-use crate::response::disposition::Observed;
+use crate::response::disposition::{Disposition, Observed};
 use crate::response::problem::Problem;
 use crate::response::{grpc_status, stored};
 
@@ -132,7 +133,13 @@ impl Run {
         let cause = match AssertUnwindSafe(run).catch_unwind().await {
             Ok(Ok(Ok(response))) => return Ok(response),
             Ok(Err(error)) => return Err(error),
-            Ok(Ok(Err(error))) => format!("redact: {error}"),
+            Ok(Ok(Err(Withheld::RedactionFailed(error)))) => format!("redact: {error}"),
+            Ok(Ok(Err(Withheld::LeftToReconciler))) => {
+                return Ok(refusal::refuse(
+                    &settings,
+                    &Problem::awaiting_reconciler(Duration::ZERO),
+                ));
+            }
             Err(panic) if matches!(protection, Protection::Claimed(_)) => {
                 panic_message(&*panic).into()
             }
@@ -146,15 +153,21 @@ impl Run {
     }
 }
 
-/// Ends the claim as the response asks, and returns the same body. It fails only if the redaction
-/// does.
+/// Why the client does not get the handler's response.
+enum Withheld {
+    RedactionFailed(BoxError),
+    /// Its status would invite a new key, while the reconciler goes on with this one.
+    LeftToReconciler,
+}
+
+/// Ends the claim as the response asks, and returns the same body.
 async fn settle(
     settings: &Settings,
     claim: Claim,
     (observed, occasion): (&Observed, Occasion),
     parts: &response::Parts,
     mut body: Body,
-) -> Result<Body, BoxError> {
+) -> Result<Body, Withheld> {
     let attempt = claim.as_attempt().clone();
     let log = |error| {
         contain(
@@ -166,7 +179,21 @@ async fn settle(
     if is_grpc {
         body = body.buffer(result::body_bytes_max(settings)).await;
     }
-    let store_result = match conclude(settings, &claim, (observed, occasion), parts, &body) {
+    let conclusion = conclude(settings, &claim, (observed, occasion), parts, &body);
+    let sounds_final = parts.status.is_redirection() || parts.status.is_client_error();
+    if sounds_final
+        && occasion == Occasion::Client
+        && internal::leaves_to_reconciler(&claim, conclusion)
+    {
+        return Err(Withheld::LeftToReconciler);
+    }
+    if conclusion == Conclusion::Failed && settings.answers_first {
+        let status = parts.status;
+        contain(
+            || tracing::error!(target: "onceward", ?attempt, %status, "an event that was answered has failed for good"),
+        );
+    }
+    let store_result = match conclusion {
         // Only the reconciler can run it again now, and it takes only keys in doubt.
         Conclusion::Released | Conclusion::TurnedAway if occasion == Occasion::AnsweredFirst => {
             return Ok(body);
@@ -206,9 +233,9 @@ async fn settle(
         // A key left in doubt would be resumed, and each attempt would repeat the work and fail to
         // redact it again. So the key is finished with only the status.
         Err(error) if settings.resume || attempt.request().is_some() => {
-            (stored::status_only(parts.status), Err(error))
+            (stored::status_only(parts.status), Err(Withheld::RedactionFailed(error)))
         }
-        Err(error) => return Err(error),
+        Err(error) => return Err(Withheld::RedactionFailed(error)),
     };
     store_result(claim, result).await.unwrap_or_else(log);
     answer
@@ -233,18 +260,24 @@ fn conclude(
         }
     };
     let has_open_step = internal::has_open_step(claim);
-    if let Some(chosen) = result::chosen_conclusion(settings, parts, has_open_step) {
-        return chosen;
-    }
+    let is_handlers_choice = parts.extensions.get::<Disposition>().is_some();
     // Without steps, nothing shows whether the handler was reached. A router or an extractor may have
     // refused the request for a route or a header that it lacks now, and that ends no doubt.
     let may_be_the_routers = matches!(parts.status.as_u16(), 400 | 403 | 404 | 406 | 422);
     if occasion == Occasion::Reconciler
         && may_be_the_routers
+        && !is_handlers_choice
         && !observed.has_waited
         && !internal::has_earlier_progress(claim)
     {
         return Conclusion::InDoubt;
+    }
+    // Each answer of gRPC has the HTTP status 200, which a classifier may have taken for a success.
+    let is_grpc_error = matches!(settings.protocol, Protocol::Grpc(_)) && report != Report::Success;
+    if let Some(chosen) = result::chosen_conclusion(settings, parts, has_open_step)
+        && (is_handlers_choice || !is_grpc_error || chosen != Conclusion::Completed)
+    {
+        return chosen;
     }
     let is_resumable = settings.resume || internal::is_resumable(claim);
     let has_waited = observed.has_waited;

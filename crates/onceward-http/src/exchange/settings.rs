@@ -143,7 +143,7 @@ impl Settings {
         };
         let request = KeptRequest {
             is_webhook: self.protocol == Protocol::Webhook,
-            key_header: self.header.as_str(),
+            key_header: self.key_header(),
             key_prefix: self.key_prefix.as_deref(),
             method: parts.method.as_str(),
             target: kept::target_of(parts),
@@ -153,14 +153,17 @@ impl Settings {
         Some(request.encode())
     }
 
+    /// It is empty if a hook finds the key.
+    fn key_header(&self) -> &str {
+        if self.key_from.is_some() { "" } else { self.header.as_str() }
+    }
+
     /// Whether this layer is the one that has kept the request.
     pub(crate) fn has_kept(&self, request: &KeptRequest<'_>) -> bool {
-        (request.is_webhook, request.key_header, request.key_prefix)
-            == (
-                self.protocol == Protocol::Webhook,
-                self.header.as_str(),
-                self.key_prefix.as_deref(),
-            )
+        let own =
+            (self.protocol == Protocol::Webhook, self.key_header(), self.key_prefix.as_deref());
+        self.kept_headers.is_some()
+            && own == (request.is_webhook, request.key_header, request.key_prefix)
     }
 
     pub(crate) fn result_form(&self) -> ResultForm {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, Request, Response, request};
-use onceward::{Claim, Store, Work};
+use onceward::{Claim, Store, Work, internal};
 use onceward_core::callback::contain;
 use tokio::task::JoinHandle;
 use tower_service::Service;
@@ -16,6 +16,9 @@ use crate::exchange::settings::Protocol;
 use crate::layer::IdempotencyLayer;
 use crate::request::kept::KeptRequest;
 use crate::response::body::Body;
+
+/// A lease would free a place too, but the next attempt could then run beside a slow handler.
+const COUNTED_TIME_MAX: Duration = Duration::from_secs(300);
 
 type Identify = Arc<dyn Fn(&str, &mut request::Parts) + Send + Sync>;
 
@@ -27,8 +30,8 @@ impl IdempotencyLayer {
     /// It keeps the method, the path, the query, the body, the key, the
     /// [`fingerprint_headers`](Self::fingerprint_headers), and `Accept`, `Accept-Language`,
     /// `Content-Encoding`, `Content-Length`, `Content-Type` and `Host`. It keeps no credential or cookie
-    /// unless you [name](Self::keep_request_headers) it. A request that does not fit the store's limit
-    /// on results gets 413.
+    /// unless you [name](Self::keep_request_headers) it. A request gets 413 unless it fits the store's limit
+    /// on results, with a 32nd of that left for its steps.
     pub fn keep_requests(self) -> Self {
         self.keep_request_headers([])
     }
@@ -58,8 +61,8 @@ impl IdempotencyLayer {
     ///
     /// `routes` must hold this layer, and have the paths that clients use. Leave out what lies
     /// outside the layer, such as authentication, and use [`identify`](Reconciler::identify) in its
-    /// place. A webhook's reconciler takes its sender's keys. Any other takes those of all the store's
-    /// other layers, so give it all their routes.
+    /// place. A webhook's reconciler takes the keys of all its sender's layers. Any other takes those of all
+    /// the store's other layers. So give it all their routes.
     ///
     /// ```
     #[doc = include_str!("example_start.txt")]
@@ -99,6 +102,7 @@ impl IdempotencyLayer {
                     .and_then(KeptRequest::decode)
                     .is_some_and(|it| it.is_webhook == is_webhook)
             });
+        let keys = internal::count_claims_only_for(keys, COUNTED_TIME_MAX);
         Reconciler { store, keys, routes, identify: Arc::new(|_, _| {}) }
     }
 }
@@ -136,7 +140,8 @@ impl<S> Reconciler<S> {
         Self { keys: self.keys.interval(interval), ..self }
     }
 
-    /// See [`onceward::Reconciler::concurrency`].
+    /// See [`onceward::Reconciler::concurrency`]. A request that has run for five minutes no longer
+    /// counts, so that handlers which hang do not keep it from other keys.
     pub fn concurrency(self, requests: usize) -> Self {
         Self { keys: self.keys.concurrency(requests), ..self }
     }

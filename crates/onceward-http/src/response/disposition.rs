@@ -37,8 +37,7 @@ pub enum Disposition {
 }
 
 impl Disposition {
-    /// What the status alone says: `Complete` for a success or a plain redirect, `Fail` for a
-    /// client error that is final, and otherwise `Infer`.
+    /// What the status alone says: `Complete` for a 2xx, and otherwise `Infer`.
     ///
     /// A status is weak evidence, because a handler may pass on the answer of a service that it
     /// called after its own effect. So the layer also looks at whether the handler ever waited, and
@@ -54,11 +53,7 @@ impl Disposition {
     /// | another 4xx or 5xx | has failed |
     /// | the rest | is complete |
     pub fn of(status: StatusCode) -> Self {
-        match report_of(status) {
-            Report::Success => Self::Complete,
-            Report::Refused => Self::Fail,
-            _ => Self::Infer,
-        }
+        if status.is_success() { Self::Complete } else { Self::Infer }
     }
 
     /// Returns `None` if `rules::conclude` is to decide.
@@ -73,7 +68,7 @@ impl Disposition {
     }
 }
 
-fn report_of(status: StatusCode) -> Report {
+pub(crate) fn report_of(status: StatusCode) -> Report {
     match status.as_u16() {
         307 | 308 | 405 | 411 | 413..=415 | 417 | 421 | 426 | 428 | 431 => Report::Rejected,
         401 | 407 | 425 | 429 | 503 => Report::NotAdmitted,

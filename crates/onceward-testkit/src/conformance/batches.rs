@@ -231,4 +231,8 @@ pub fn a_message_is_held_back_behind_an_unfinished_one_of_its_group(open: Open<'
     tenant.run("b1", "b", during).blocking().unwrap();
     assert!(tenant.get("a2").blocking().unwrap().is_none());
     assert_eq!(run(), "=?=hh+x====");
+
+    let unordered = tenant.run_many(batch, async |_| Vec::<Result<(), _>>::new()).store_requests();
+    let refused = unordered.group_by(|group| *group).blocking().unwrap_err();
+    assert_eq!(refused.kind(), onceward::ErrorKind::InvalidInput);
 }

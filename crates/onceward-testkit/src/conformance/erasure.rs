@@ -63,6 +63,7 @@ pub fn a_key_in_doubt_loses_its_values_and_runs_no_step_again(open: Open<'_>) {
         (read().status(), read().request(), read().expires_at()),
         (Status::Abandoned, None, None)
     );
+    assert!(read().is_given_up());
     assert!(read().steps().iter().all(|step| step.json.is_none()) && keys(read()) == keys_before);
     assert!(matches!(run().blocking(), Err(RunError::InDoubt(_))));
     assert!(matches!(run().resume().blocking(), Err(RunError::Unknown(_))));

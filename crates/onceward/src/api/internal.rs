@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::time::Duration;
 
 use onceward_engine::fs::Directory;
 use onceward_engine::{Config, Engine};
@@ -17,8 +18,10 @@ pub use crate::claim::outcome::Answer;
 pub use crate::processes::presence::{ProcessInfo, live_processes};
 #[cfg(unix)]
 pub use crate::processes::wire::decode_untrusted;
+use crate::reconciler::Reconciler;
 pub use crate::records::import_rows::StoredRow;
-use onceward_core::rules::{Action, Takeover};
+use onceward_core::response::KEPT_REQUEST_MAGIC;
+use onceward_core::rules::{Action, Conclusion, Takeover};
 use onceward_core::{
     Backend, Caller, Clock, EncryptionMark, Error, ErrorKind, Fingerprint, Result, ResultForm, Swap,
 };
@@ -115,6 +118,27 @@ pub async fn claim(
 /// Whether the HTTP layer's reconciler will still take this key.
 pub fn awaits_reconciler(record: &Record) -> bool {
     record.awaits_layers_reconciler()
+}
+
+/// Whether that reconciler will take the key once the claim has ended so.
+pub fn leaves_to_reconciler(claim: &Claim, conclusion: Conclusion) -> bool {
+    let claimed = &claim.ownership().claimed;
+    let stays_in_doubt = match conclusion {
+        Conclusion::Completed | Conclusion::Failed => false,
+        Conclusion::InDoubt => true,
+        Conclusion::Released | Conclusion::TurnedAway => {
+            claimed.unfinished().is_some_and(|work| work.follows_doubt)
+        }
+    };
+    stays_in_doubt
+        && claimed.request().is_some_and(|request| request.starts_with(KEPT_REQUEST_MAGIC))
+        && !claimed.reconciled().is_given_up
+}
+
+/// Has a claim count against the reconciler's concurrency only for so long.
+pub fn count_claims_only_for(mut reconciler: Reconciler, time: Duration) -> Reconciler {
+    reconciler.counted_time_max = time;
+    reconciler
 }
 
 /// Whether an earlier attempt at the claim's key has left a recovery point or a step.

@@ -150,6 +150,7 @@ impl Tenant {
     ///
     /// A key in doubt loses its stored request and its steps' values, and stays in doubt. No step that
     /// has ended runs again, so a handler that needs its value cannot finish such a key: resolve it.
+    /// One that had a stored request is [given up](Store::given_up).
     /// The fingerprint, the label and your own recovery point stay.
     ///
     /// On an embedded store the bytes leave the journal and the archive in the background, as

@@ -61,6 +61,8 @@ pub struct Reconciler {
     attempts_max: u32,
     backoff: (Duration, Duration),
     concurrency: usize,
+    /// After this long, a claim no longer counts against the concurrency.
+    pub(crate) counted_time_max: Duration,
     interval: Duration,
     lease: Option<Duration>,
     call: Arc<CallSlot<Answer>>,
@@ -109,6 +111,7 @@ impl Reconciler {
             attempts_max: 10,
             backoff: (Duration::from_secs(10), Duration::from_secs(3600)),
             concurrency: 8,
+            counted_time_max: Duration::MAX,
             interval: Duration::from_secs(10),
             lease: None,
             handed_out: Vec::new(),
@@ -236,13 +239,15 @@ impl Reconciler {
         let load = |it: Arc<Ownership>| {
             (it.claimed.version.token, self.store.backend.load(&it.claimed.id, caller))
         };
-        let loads = Vec::from_iter(claims.map(load));
+        let (loads, time_max) = (Vec::from_iter(claims.map(load)), self.counted_time_max);
         self.call.start(async move {
             let mut lost = Vec::new();
             for (token, seen) in loads {
                 let Ok(seen) = seen.await else { continue };
-                if !seen.record.is_some_and(|it| it.version.token == token && it.is_held(seen.now))
-                {
+                let held =
+                    seen.record.filter(|it| it.version.token == token && it.is_held(seen.now));
+                let time = held.and_then(|it| it.claimed()).map(|it| seen.now.since(it));
+                if time.is_none_or(|time| Duration::from(time) >= time_max) {
                     lost.push(token);
                 }
             }

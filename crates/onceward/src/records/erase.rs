@@ -17,7 +17,7 @@ impl StoreState {
             let Some(erased) = self.erased(&record, now)? else {
                 return Ok(record.state != State::Forgotten);
             };
-            let token = self.mint_token_after(&record).with_result_form(record.result_form());
+            let token = self.mint_token_after(&record);
             let write = Write::Restore(Record { version: Version::first(token), ..erased });
             match self.swap(Swap::new(Expect::Version(record.version), write), caller).await? {
                 Swapped::Applied(_) => return Ok(true),
@@ -41,7 +41,10 @@ impl StoreState {
         }
         let plain = self.encryption.decrypt(stored.clone())?;
         let plain = rules::lapse(&plain, now).unwrap_or_else(|| Arc::unwrap_or_clone(plain));
-        let mut erased = plain.clone().with_extras(|extras| extras.request = None);
+        let mut erased = plain.clone().with_extras(|extras| {
+            // No reconciler can finish it now, so it must show among the keys that need an operator.
+            extras.reconciled.is_given_up |= extras.request.take().is_some();
+        });
         if let State::Abandoned(work) | State::TurnedAway(work) = &mut erased.state
             && let Some(progress) = &mut work.progress
         {

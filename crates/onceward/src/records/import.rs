@@ -173,7 +173,7 @@ impl StoreState {
         };
         checked().map_err(|error| Error::new(error.kind(), format!("{:?}: {error}", record.id)))?;
         self.check_clear_text(record.is_clear_text())?;
-        let token = self.mint_token_after(&record).with_result_form(record.result_form());
+        let token = self.mint_token_after(&record);
         Ok(onceward_core::Record { version: Version::first(token), ..record })
     }
 }

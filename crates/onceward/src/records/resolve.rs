@@ -2,10 +2,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use onceward_core::rules::Action;
-use onceward_core::{Error, ErrorKind, Expect, Span, Swap, Swapped, Version, rules};
+use onceward_core::{
+    Error, ErrorKind, Expect, Reconciled, Span, Swap, Swapped, Version, Write, rules,
+};
 
 use crate::base::op::Op;
-use crate::codec::record::Record;
+use crate::codec::record::{Record, Status};
 use crate::state::store::StoreState;
 
 /// What really became of unfinished work.
@@ -19,6 +21,9 @@ pub enum Resolution {
     /// It never happened. The key is new again. Derived downstream keys stay the same, so a gateway
     /// still deduplicates if it did happen.
     Forget,
+    /// It is still to be done. The key stays in doubt, and reconcilers get all their attempts at it
+    /// again, also if they had given it up.
+    Retry,
 }
 
 impl fmt::Debug for Resolution {
@@ -27,6 +32,7 @@ impl fmt::Debug for Resolution {
             Self::Complete(_) => "Complete",
             Self::Fail(_) => "Fail",
             Self::Forget => "Forget",
+            Self::Retry => "Retry",
         })
     }
 }
@@ -39,6 +45,7 @@ impl StoreState {
         resolution: Resolution,
         ttl: Span,
     ) -> Op<()> {
+        let (is_in_doubt, read_at) = (record.status() == Status::Abandoned, record.read_at);
         let (store, record) = (self.clone(), record.inner.clone());
         Op::new(move |caller| async move {
             if record.unfinished().is_none() {
@@ -58,6 +65,18 @@ impl StoreState {
                 Resolution::Complete(bytes) => act(Action::Complete(result(&bytes)?, ttl))?,
                 Resolution::Fail(bytes) => act(Action::Fail(result(&bytes)?, ttl))?,
                 Resolution::Forget => rules::never_happened(&record, Version::first(token)),
+                Resolution::Retry if !is_in_doubt => {
+                    let message =
+                        format!("{:?} is not in doubt, so no reconciler takes it", record.id);
+                    return Err(Error::new(ErrorKind::InvalidInput, message));
+                }
+                Resolution::Retry => {
+                    let lapsed =
+                        rules::lapse(&record, read_at).unwrap_or_else(|| (*record).clone());
+                    let mut fresh = lapsed.with_extras(|it| it.reconciled = Reconciled::default());
+                    fresh.version = Version::first(token);
+                    Write::Restore(fresh)
+                }
             };
             // Each renewal encrypts the same recovery point anew.
             let work_of = |stored: &Arc<onceward_core::Record>| {

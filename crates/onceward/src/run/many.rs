@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::rules::Action;
-use onceward_core::{Caller, Result};
+use onceward_core::{Caller, Error, ErrorKind, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -81,6 +81,7 @@ where
     /// A message that follows one which is not [done](RunError::is_done), and which the handler does
     /// not get either, is reported as [`HeldBack`](RunError::HeldBack). If one of the handler's own
     /// messages fails, it must skip the rest of that group, with [`Failure::nothing_happened`].
+    /// It cannot go with [`store_requests`](Self::store_requests), because a reconciler keeps no order.
     ///
     /// ```
     /// use onceward::{Attempt, Failure, RunError};
@@ -129,6 +130,11 @@ where
 
     async fn start(self, caller: Caller) -> Result<Vec<Reported<T>>> {
         refuse_reentry(caller)?;
+        if self.stores_requests && !self.groups.is_empty() {
+            let message = "a reconciler takes stored requests in no order, so `group_by` cannot go with \
+                           `store_requests`: let the broker deliver again, and `resume`";
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
         let (store, (claims, messages)): (_, (Vec<_>, Vec<_>)) =
             (&self.store, self.items?.into_iter().unzip());
         let identify = |(mut claim, message): (ClaimOp, &M)| {

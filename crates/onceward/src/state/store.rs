@@ -144,9 +144,9 @@ impl StoreState {
         self.settings.limits.payload("result", result)
     }
 
-    /// A token for a write that keeps the record's fingerprint, and so the rules that it was made by.
+    /// A token for a write that keeps the record's reader, its fingerprint, and the rules that this was made by.
     pub(crate) fn mint_token_after(&self, record: &onceward_core::Record) -> Token {
-        self.mint_token().after(record.version.token)
+        self.mint_token().after(record.version.token).with_result_form(record.result_form())
     }
 
     /// Refuses to store what `is_clear_text`, if the store encrypts and this process does not.

@@ -46,7 +46,7 @@ pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
         return Err(Exit::NotFound.because("no unfinished key matches"));
     }
     // A service has its own keys.
-    if matches!(target, Target::Opened(_)) && !resolve.forget {
+    if matches!(target, Target::Opened(_)) && resolve.stores_result() {
         for (found, _) in plan.keys.values() {
             internal::decrypt(&builder, found.clone())?;
         }
@@ -54,6 +54,7 @@ pub(super) fn resolve(resolve: Resolve, terminal: &Terminal) -> Result<()> {
 
     let has_progress = plan.keys.values().any(|(found, _)| found.0.progress().is_some());
     let (outcome, effect) = match (resolve.forget, resolve.fail) {
+        _ if resolve.retry => ("due", "A reconciler will run the work"),
         (true, _) if has_progress => {
             ("forgotten", "A retry will run all the work, saved steps too")
         }

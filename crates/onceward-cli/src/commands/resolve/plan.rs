@@ -56,10 +56,10 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     pub(super) fn new(resolve: &'a Resolve) -> Result<Self> {
         let common_result = result::of_arguments(resolve)?;
-        if !resolve.forget && common_result.is_none() && resolve.from.is_none() {
+        if resolve.stores_result() && common_result.is_none() && resolve.from.is_none() {
             return Err(Exit::Usage.because("give the result, with --result or --result-file"));
         }
-        if !(resolve.forget || resolve.reader.is_given()) {
+        if resolve.stores_result() && !resolve.reader.is_given() {
             return Err(Exit::Usage.because(
                 "say what reads the results: --http-status, --grpc-status, --typed or --raw",
             ));
@@ -78,8 +78,19 @@ impl<'a> Plan<'a> {
                      See `get`, and pass --even-with-progress if all of it may run again"
                 )));
             }
+            None if self.resolve.forget && found.0.request().is_some() && must_be_unbegun => {
+                return Err(Exit::Usage.because(format!(
+                    "{id:?} has a stored request, which its sender may never send again. Use --retry \
+                     to have a reconciler do the work, or pass --even-with-progress to drop it"
+                )));
+            }
             None if self.resolve.forget => WireResolution::Forget,
-            Some(_) if self.resolve.forget => {
+            None if self.resolve.retry && Status::of(&found) != Status::Abandoned => {
+                return Err(Exit::Usage
+                    .because(format!("{id:?} is not in doubt, so no reconciler takes it")));
+            }
+            None if self.resolve.retry => WireResolution::Retry,
+            Some(_) if !self.resolve.stores_result() => {
                 let message = format!("{id:?} has a result, so its work happened: use --complete");
                 return Err(Exit::Usage.because(message));
             }

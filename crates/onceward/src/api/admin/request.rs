@@ -76,6 +76,7 @@ pub enum WireResolution {
     Complete(Blob),
     Fail(Blob),
     Forget,
+    Retry,
 }
 
 /// What a tenant holds, and may hold.
@@ -139,6 +140,7 @@ impl Request {
                     WireResolution::Complete(_) => "completed",
                     WireResolution::Fail(_) => "failed",
                     WireResolution::Forget => "never having happened",
+                    WireResolution::Retry => "still to be done",
                 };
                 format!("resolve {:?} as {outcome}", record.0.id)
             }
@@ -213,6 +215,7 @@ pub fn execute(
                 WireResolution::Complete(result) => Resolution::Complete(result.to_vec()),
                 WireResolution::Fail(result) => Resolution::Fail(result.to_vec()),
                 WireResolution::Forget => Resolution::Forget,
+                WireResolution::Retry => Resolution::Retry,
             };
             store.0.resolve(&(*record).into(), resolution, ttl).blocking()?;
             counted(1, 0)
