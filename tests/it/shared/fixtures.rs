@@ -7,7 +7,7 @@ use onceward_testkit::recovered;
 use super::postgres::client;
 use super::*;
 use crate::encryption::with_key;
-use crate::fixtures::{STEP_KEYS_ON_POSTGRES, check_records_of_format_2};
+use crate::fixtures::{STEP_KEYS_ON_POSTGRES, check_records_of_format_2, format_3};
 use crate::support::*;
 
 fn check_format_1(store: &Store) {
@@ -64,6 +64,8 @@ fn postgres_rows_of_each_format_are_read_by_both_drivers() {
         check_format_1(&server.open(&name, Store::builder()));
         let store = server.open(&load_into_postgres(POSTGRES_2), with_key([1; 32]));
         check_records_of_format_2(&store, STEP_KEYS_ON_POSTGRES);
+        let name = load_into_postgres(include_str!("../../fixtures/shared-3/postgres.sql"));
+        format_3::check(&server.open(&name, with_key([1; 32])));
     }
 }
 
@@ -78,6 +80,8 @@ fn redis_values_of_each_format_are_read() {
     ];
     let store = Server::Redis.open(&load_into_redis(REDIS_2), with_key([1; 32]));
     check_records_of_format_2(&store, step_keys);
+    let name = load_into_redis(include_str!("../../fixtures/shared-3/redis.txt"));
+    format_3::check(&Server::Redis.open(&name, with_key([1; 32])));
 }
 
 #[test]
