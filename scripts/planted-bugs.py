@@ -113,6 +113,8 @@ def simulate(arguments):
     return run, time.monotonic() - began
 
 
+# Files that an earlier run has copied may have been renamed since.
+shutil.rmtree(COPY / "crates", ignore_errors=True)
 shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", ".git"),
                 copy_function=shutil.copy, dirs_exist_ok=True)
 missed = 0

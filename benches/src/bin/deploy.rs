@@ -55,8 +55,8 @@ struct Client {
 }
 
 impl Client {
-    /// Says whether the charge was made.
-    fn charge(&mut self, key: u128, delay_ms: u32) -> io::Result<bool> {
+    /// Returns the response's head.
+    fn charge(&mut self, key: u128, delay_ms: u32) -> io::Result<String> {
         let mut connection = match self.connection.take() {
             Some(connection) => connection,
             None => BufReader::new(TcpStream::connect(self.address)?),
@@ -78,8 +78,17 @@ impl Client {
         let length = head.lines().find_map(|it| it.strip_prefix("content-length: ")?.parse().ok());
         connection.read_exact(&mut vec![0; length.unwrap_or_default()])?;
         self.connection = Some(connection);
-        Ok(head.starts_with("HTTP/1.1 201"))
+        Ok(head)
     }
+}
+
+/// Says whether the charge has failed, and prints why.
+fn report_failure(answer: io::Result<String>) -> bool {
+    let has_failed = !answer.as_ref().is_ok_and(|head| head.starts_with("HTTP/1.1 201"));
+    if has_failed {
+        eprintln!("a request has failed: {answer:?}");
+    }
+    has_failed
 }
 
 #[derive(Default)]
@@ -99,7 +108,7 @@ fn send_steadily(address: SocketAddr, mut due: Instant, is_over: &AtomicBool) ->
             counts.reconnections += 1;
             client.charge(key, 0)
         });
-        counts.failures += u64::from(!charged.unwrap_or(false));
+        counts.failures += u64::from(report_failure(charged));
         counts.latencies.push(due.elapsed());
         due += INTERVAL;
     }
@@ -129,7 +138,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             std::thread::sleep(INTERVAL);
             let next = start(&args.program, data.path(), address).expect("the next one starts");
             terminate(std::mem::replace(&mut service, next)).expect("the last one ends");
-            total.failures += u64::from(!slow.join().expect("a client").unwrap_or(false));
+            total.failures += u64::from(report_failure(slow.join().expect("a client")));
             std::thread::sleep(Duration::from_millis(300) * args.millions as u32);
         }
         is_over.store(true, Relaxed);

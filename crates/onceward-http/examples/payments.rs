@@ -8,6 +8,8 @@
 
 use std::collections::HashMap;
 use std::error::Error;
+use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,6 +18,7 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::serve::Listener;
 use axum::{Extension, Form, Json, Router};
 use clap::Parser;
 use metrics_exporter_prometheus::PrometheusBuilder;
@@ -24,8 +27,9 @@ use onceward_http::{Disposition, IdempotencyLayer};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
-use tokio::net::TcpSocket;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::oneshot;
 
 const CARD_LIMIT_CENTS: u32 = 1_000_000;
 
@@ -35,7 +39,7 @@ struct Args {
     #[arg(long, value_name = "DIR")]
     data: String,
     #[arg(long, default_value = "127.0.0.1:8080")]
-    listen: std::net::SocketAddr,
+    listen: SocketAddr,
     /// On a shared store, how long after a replica dies its claims count as abandoned
     #[arg(long, default_value_t = 10)]
     lease_seconds: u64,
@@ -148,6 +152,36 @@ fn operations(store: Store) -> Result<Router, Box<dyn Error>> {
         .with_state(store))
 }
 
+/// A listener that closes before axum ends the open connections. Otherwise their clients could
+/// connect to this process again, and be cut off a second time.
+struct UntilSignal {
+    /// Dropping the sender starts the shutdown.
+    open: Option<(TcpListener, oneshot::Sender<()>)>,
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Listener for UntilSignal {
+    type Io = TcpStream;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (TcpStream, SocketAddr) {
+        if let Some((listener, _)) = &mut self.open {
+            tokio::select! {
+                connection = Listener::accept(listener) => return connection,
+                _ = self.terminate.recv() => {}
+                _ = self.interrupt.recv() => {}
+            }
+        }
+        self.open = None;
+        std::future::pending().await
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.open.as_ref().ok_or(io::ErrorKind::NotConnected)?.0.local_addr()
+    }
+}
+
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn Error>> {
     let args = Args::parse();
@@ -164,12 +198,12 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let socket = if args.listen.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true).and_then(|()| socket.set_reuseport(args.listen.port() != 0))?;
     let listener = socket.bind(args.listen).and_then(|()| socket.listen(1024))?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let stop = async move {
-        tokio::select! { _ = terminate.recv() => {}, _ = tokio::signal::ctrl_c() => {} }
-    };
+    let (terminate, interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (closed, has_closed) = oneshot::channel();
     println!("listening on {}", listener.local_addr()?);
-    axum::serve(listener, app).with_graceful_shutdown(stop).await?;
+    let listener = UntilSignal { open: Some((listener, closed)), terminate, interrupt };
+    axum::serve(listener, app).with_graceful_shutdown(async { _ = has_closed.await }).await?;
     // Handlers whose clients have left are still at work.
     Ok(store.close().await?)
 }
