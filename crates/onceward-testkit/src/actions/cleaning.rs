@@ -3,7 +3,7 @@
 use onceward::{Error, ErrorKind, Result, Store, internal};
 use onceward_engine::Task;
 
-use super::{Bench, SECRET};
+use super::{Bench, HOUR, SECRET};
 use crate::damage::finish;
 use crate::disk::SimDisk;
 use crate::{claimed, fingerprint};
@@ -65,7 +65,10 @@ pub fn erasure() -> u64 {
     let disk = bench.killed_after(|store| {
         let tenant = store.tenant("kept")?;
         let claim = |key| tenant.claim(key, fingerprint());
-        finish(store, claimed(finish(store, claim("archived"))).complete(ERASED))?;
+        // Their TTL gives these two a file of their own, which nothing but the erasure has copied.
+        for (key, result) in [("archived", ERASED), ("neighbour", &[7; 8000])] {
+            finish(store, claimed(finish(store, claim(key).ttl(1000 * HOUR))).complete(result))?;
+        }
         for _attempt in 0..2 {
             drop(finish(store, claim("in doubt").store_request(ERASED))?);
             checkpoint(store)?;

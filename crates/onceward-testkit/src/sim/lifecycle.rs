@@ -119,6 +119,10 @@ impl Sim {
     pub(super) fn configure(&self, config: &mut Config) {
         small_config(config);
         config.journal_bytes = self.shape.ring_sectors * 4096;
+        // This little pays only for the store's own commits, so a write whose cost is counted too low shows.
+        if self.shape.disk_fills {
+            config.reserve_bytes = 256 << 10;
+        }
         config.threads = Threads::Manual;
         config.clock = self.clock.clone();
         config.seed = Some(self.serial);

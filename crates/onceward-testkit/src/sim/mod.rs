@@ -216,7 +216,10 @@ impl Sim {
     fn expect_fault(&self, error: &onceward::Error) {
         assert!(self.disk.faults() > self.faults_at_open, "an error without a fault: {error:?}");
         let is_refusal = self.store.is_some() && !error.store_stopped();
-        assert!(error.kind() != ErrorKind::StorageFull || is_refusal, "the reserve was too small");
+        assert!(
+            error.kind() != ErrorKind::StorageFull || is_refusal,
+            "too small a reserve: {error:?}"
+        );
     }
 
     fn step(&mut self) {

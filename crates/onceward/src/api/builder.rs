@@ -273,7 +273,7 @@ impl Builder {
 
     /// Disk space set aside so that open claims can complete when the disk is full. A quarter of
     /// it is kept for their results. The default is 16 MiB at the default limits. It grows for as long
-    /// as large writes wait for their checkpoint.
+    /// as large writes wait for their checkpoint. With less than 256 KiB, a full disk can stop the store.
     pub fn disk_reserve_bytes(self, bytes: u64) -> Self {
         Self { reserve_bytes: Some(bytes), ..self }
     }
