@@ -23,7 +23,7 @@ pub(crate) fn host_changed(host: onceward_core::ProcessId, is_this_process: bool
     contain(|| metrics::counter!(HOST_CHANGES).increment(1));
     #[cfg(feature = "tracing")]
     contain(
-        || tracing::info!(target: "onceward", %host, is_this_process, "the store has a new host"),
+        || tracing::info!(target: "onceward", host = %host, is_this_process, "the store has a new host"),
     );
 }
 
