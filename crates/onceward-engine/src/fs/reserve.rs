@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use onceward_core::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
-use super::NamedFile;
+use super::{NamedFile, SECTOR_BYTES};
 use crate::base::telemetry;
 
 /// Small, so that other processes can take little of what is given up.
@@ -64,7 +64,9 @@ impl Reserve {
 
     fn give_up_step(&self) -> Result<bool> {
         let Some(file) = &self.file else { return Ok(false) };
-        let (before, after) = (self.bytes(), self.bytes().saturating_sub(STEP_BYTES));
+        // What a write leaves of a step may go to another process, so the last of the reserve goes in smaller ones.
+        let before = self.bytes();
+        let after = before.saturating_sub((before / 16).clamp(SECTOR_BYTES, STEP_BYTES));
         self.bytes.store(after, SeqCst);
         file.resize(after)?;
         if (after + 1..=before).contains(&self.usual_bytes) {
@@ -142,5 +144,21 @@ impl Reserve {
 
     pub(crate) fn allocated(&self) -> Result<u64> {
         self.file.as_ref().map_or(Ok(0), NamedFile::allocated)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fs::MemoryDirectory;
+
+    #[test]
+    fn one_small_write_leaves_most_of_a_low_reserve() {
+        let file = NamedFile::open(&MemoryDirectory::default(), "reserve").unwrap();
+        let reserve = Reserve::new(file, STEP_BYTES).unwrap();
+        reserve.refill().unwrap();
+        let write = || if reserve.admit().is_ok() { Err(reserve.refusal()) } else { Ok(()) };
+        reserve.cover(write).unwrap();
+        assert_eq!(reserve.bytes(), STEP_BYTES / 16 * 15);
     }
 }
