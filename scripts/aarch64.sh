@@ -11,6 +11,8 @@ ls /usr/bin/{qemu-aarch64,aarch64-linux-gnu-gcc} >/dev/null 2>&1 || { apt-get up
 
 export PATH=$toolchain/bin:$PATH QEMU_LD_PREFIX=/usr/aarch64-linux-gnu CARGO_TARGET_DIR=target/aarch64
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
+# actix-web brings in crates that need Rust 1.95, which conda-forge lacks for this target. These features are what they use of it.
+export RUSTC_BOOTSTRAP=1 RUSTFLAGS='-Awarnings -Zcrate-attr=feature(atomic_try_update,cfg_select,ptr_as_ref_unchecked)'
 
 # The tests start other programs of this build, so the kernel must know the emulator. The rule matches
 # the machine's number in an ELF header, and holds only in the namespace that is made below.
@@ -20,7 +22,8 @@ with_emulator() {
     exec "$@"
 }
 export -f with_emulator
-# actix-web asks for a later Rust than conda-forge has for this target, but compiles with this one.
+# Two tests cannot pass in the emulator: it counts its own memory as the program's, and it aborts when a forked child starts a thread.
+skipped=(--skip never_holds_them_all_in_memory --skip a_forked_child_is_refused)
 unshare --map-root-user --mount bash -ec 'with_emulator "$@"' - \
     cargo test --locked --workspace --exclude onceward-benches --target $target --ignore-rust-version \
-    --lib --test it --no-fail-fast -- "$@"
+    --lib --test it --no-fail-fast -- "${skipped[@]}" "$@"

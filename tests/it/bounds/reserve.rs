@@ -62,7 +62,9 @@ fn small_writes_to_a_large_table_are_refused_before_the_reserve_runs_out() {
 #[test]
 fn one_transaction_that_the_disk_cannot_pay_for_is_refused_and_runs_once_it_can() {
     let disk = SimDisk::new(0);
-    let store = on_simulated_disk(&disk).unwrap();
+    // Cleaning in the background would draw on the reserve, and have the small write refused too.
+    let builder = Store::builder().background_sweep(false);
+    let store = internal::open_in(&builder, &disk, small_config).unwrap();
     let tenant = store.tenant("shop").unwrap();
     fill_table(&tenant, 20_000);
     store.sweep().blocking().unwrap();
