@@ -43,8 +43,6 @@ pub enum ProblemKind {
     ResponseNotStored,
     /// The request was carried out, but its stored result is not a response.
     ResponseUnreadable,
-    /// The request was answered before, and that response was erased.
-    ResponseErased,
     /// The tenant or the store is at its quota.
     QuotaExceeded,
     /// The store is down.
@@ -55,6 +53,8 @@ pub enum ProblemKind {
     Misconfigured,
     /// A hook failed or panicked before the handler ran.
     HookFailed,
+    /// The request was answered before, and that response was erased.
+    ResponseErased,
 }
 
 impl ProblemKind {
