@@ -126,14 +126,14 @@ impl Bench {
         action: impl Fn(&SimDisk) -> Result<()>,
         check: impl Fn(&SimDisk, bool),
     ) -> u64 {
+        let _hint =
+            OnPanic(format!("{name} failed. Replay it with: cargo simulate --seed 0 --actions"));
         let whole = disk.fork();
         action(&whole).expect("a healthy disk");
         check(&whole, true);
         let (operations, mut runs) = (whole.operations() - disk.operations(), 0);
         let mut run = |what: String, strike: &dyn Fn(&SimDisk)| {
-            let _hint = OnPanic(format!(
-                "{name}, with {what}. Replay it with: cargo simulate --seed 0 --actions"
-            ));
+            let _hint = OnPanic(format!("With {what}:"));
             let disk = disk.fork();
             disk.reseed(runs);
             strike(&disk);
