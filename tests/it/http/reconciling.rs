@@ -92,7 +92,7 @@ async fn the_same_handler_finishes_a_request_under_the_same_rules_and_without_it
         let identify = |tenant: &str, parts: &mut http::request::Parts| {
             _ = parts.extensions.insert(tenant.to_owned())
         };
-        let running = reconcile(&layer, routes).identify(identify).spawn();
+        let running = reconcile(&layer, routes).identify(identify).spawn().unwrap();
         let record = once(&store, "alice", "key", is_finished).await;
         let stored = decode_response(record.result().unwrap()).unwrap();
         assert_eq!((record.status(), record.request()), (Status::Completed, None));
@@ -128,7 +128,7 @@ async fn routes_that_refuse_a_kept_request_end_no_doubt_and_a_retry_hears_when_i
         let (client, _) =
             serve(Version::HTTP_11, layer.clone(), async |_, _| StatusCode::BAD_GATEWAY).await;
         assert_eq!(client.send(post("/", "key"), "").await.status, 502);
-        reconcile(&layer, routes(layer.clone())).max_attempts(3).spawn();
+        reconcile(&layer, routes(layer.clone())).max_attempts(3).spawn().unwrap();
         assert_eq!(once(&store, "alice", "key", Record::is_given_up).await.attempt(), 3);
         let retry = client.send(post("/", "key"), "").await;
         retry.assert_problem(500, "outcome-unknown");
@@ -156,7 +156,7 @@ async fn each_route_keeps_the_rules_of_its_own_layer() {
         Router::new().route("/plain", on_post(handler)).layer(layer.clone()).layer(layer.clone());
     let routes = routes.route("/cards", on_post(handler).layer(redacting));
     let client = listen(Version::HTTP_11, routes.clone()).await;
-    reconcile(&layer, routes).spawn();
+    reconcile(&layer, routes).spawn().unwrap();
     for (path, key, body) in [("/plain", "key", "4242"), ("/cards", "cards:key", "redacted")] {
         client.send(post(path, "key"), "").await;
         let record = once(&store, "alice", key, is_finished).await;
@@ -190,9 +190,11 @@ async fn a_webhook_that_was_answered_first_is_never_lost() {
         once(&store, "stripe", "evt", |it| it.status() != Status::InProgress).await;
         assert_eq!((deliver().await.status, runs.count()), (200, 1));
 
-        reconcile(&layer_on(&store), Router::new()).spawn();
-        reconcile(&IdempotencyLayer::webhook(store.clone(), "slack"), Router::new()).spawn();
-        reconcile(&layer, routes).spawn();
+        reconcile(&layer_on(&store), Router::new()).spawn().unwrap();
+        reconcile(&IdempotencyLayer::webhook(store.clone(), "slack"), Router::new())
+            .spawn()
+            .unwrap();
+        reconcile(&layer, routes).spawn().unwrap();
         let record = once(&store, "stripe", "evt", is_finished).await;
         let attempts = if first_status == 200 { 1 } else { 2 };
         assert_eq!(
@@ -256,7 +258,7 @@ async fn an_outer_layer_that_took_no_key_does_not_take_the_reconcilers_claim() {
     let identify = |_: &str, parts: &mut http::request::Parts| {
         parts.headers = post("/", "key").headers_ref().unwrap().clone();
     };
-    reconcile(&inner, routes).identify(identify).spawn();
+    reconcile(&inner, routes).identify(identify).spawn().unwrap();
     let record = once(&store, "alice", "key", is_finished).await;
     assert_eq!(decode_response(record.result().unwrap()).unwrap().body(), "redacted");
 }
@@ -286,7 +288,7 @@ async fn handlers_that_hang_keep_their_keys_and_hold_up_no_other_for_long() {
     };
     let routes = Router::new().route("/", on_post(handler)).layer(layer.clone());
     let client = listen(Version::HTTP_11, routes.clone()).await;
-    reconcile(&layer, routes).concurrency(1).spawn();
+    reconcile(&layer, routes).concurrency(1).spawn().unwrap();
     client.send(post("/", "hangs"), "").await;
     once(&store, "alice", "hangs", |it| it.attempt() == 2).await;
     client.send(post("/", "healthy"), "").await;
@@ -315,7 +317,7 @@ async fn an_event_that_finds_the_layer_overloaded_is_left_to_the_reconciler() {
         );
     }
     once(&store, "github", "next", |it| it.status() == Status::Abandoned).await;
-    reconcile(&layer, routes).spawn();
+    reconcile(&layer, routes).spawn().unwrap();
     once(&store, "github", "next", is_finished).await;
 }
 
@@ -325,4 +327,22 @@ async fn a_kept_request_leaves_room_for_its_steps() {
     let (client, _) = serve(Version::HTTP_11, layer, numbered).await;
     client.send(post("/", "fits"), vec![0; 1 << 20]).await.assert_fresh(200);
     client.send(post("/", "key"), vec![0; 1_100_000]).await.assert_problem(413, "body-too-large");
+}
+
+#[tokio::test]
+async fn a_second_reconciler_for_the_same_keys_is_refused_while_the_first_runs() {
+    let store = Store::in_memory().unwrap();
+    let start = |layer: IdempotencyLayer| layer.reconciler(Router::<()>::new()).spawn();
+    let webhook = |sender| IdempotencyLayer::webhook(store.clone(), sender);
+    let first = start(layer_on(&store)).unwrap();
+    let elsewhere = layer_on(&Store::in_memory().unwrap());
+    for other_keys in [elsewhere, webhook("stripe"), webhook("slack")] {
+        start(other_keys).unwrap();
+    }
+    for refused in [layer_on(&store).key_prefix("refunds"), webhook("stripe"), webhook("")] {
+        assert_eq!(start(refused).unwrap_err().kind(), onceward::ErrorKind::InvalidInput);
+    }
+    first.abort();
+    first.await.unwrap_err();
+    start(layer_on(&store)).unwrap();
 }

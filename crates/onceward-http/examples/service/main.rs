@@ -49,7 +49,9 @@ async fn main() -> Result<(), tower::BoxError> {
     let routes = Router::new().route("/charges", routing::post(charge)).route_layer(layer.clone());
     let (second, hour) = (Duration::from_secs(1), Duration::from_secs(3600));
     let reconciler = layer.reconciler(routes.clone()).interval(second).backoff(second, hour);
-    reconciler.identify(|tenant, parts| _ = parts.extensions.insert(Account::of(tenant))).spawn();
+    reconciler
+        .identify(|tenant, parts| _ = parts.extensions.insert(Account::of(tenant)))
+        .spawn()?;
 
     let measured = store.clone();
     let metrics = async move || (measured.stats().await, recorder.render()).1;

@@ -4,6 +4,7 @@ pub(crate) mod future;
 pub(crate) mod reconciler;
 mod requests;
 mod responses;
+mod scope;
 pub(crate) mod service;
 
 use std::fmt;

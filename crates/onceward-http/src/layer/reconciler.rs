@@ -14,6 +14,7 @@ use tower_service::Service;
 use crate::exchange::handover::Handover;
 use crate::exchange::settings::Protocol;
 use crate::layer::IdempotencyLayer;
+use crate::layer::scope::Scope;
 use crate::request::kept::KeptRequest;
 use crate::response::body::Body;
 
@@ -85,7 +86,7 @@ impl IdempotencyLayer {
     /// assert_eq!(send(&app, post_with_key("k1"), "").await.status(), 409);
     ///
     /// let reconciler = layer.reconciler(routes).backoff(Duration::ZERO, Duration::from_secs(60));
-    /// reconciler.identify(|tenant, parts| _ = parts.extensions.insert(Account(tenant.into()))).spawn();
+    /// reconciler.identify(|tenant, parts| _ = parts.extensions.insert(Account(tenant.into()))).spawn()?;
     /// while send(&app, post_with_key("k1"), "").await.status() == 409 {
     ///     tokio::time::sleep(Duration::from_millis(10)).await;
     /// }
@@ -103,14 +104,15 @@ impl IdempotencyLayer {
                     .is_some_and(|it| it.is_webhook == is_webhook)
             });
         let keys = internal::count_claims_only_for(keys, COUNTED_TIME_MAX);
-        Reconciler { store, keys, routes, identify: Arc::new(|_, _| {}) }
+        let scope = Scope { store, sender: self.0.sender.clone() };
+        Reconciler { scope, keys, routes, identify: Arc::new(|_, _| {}) }
     }
 }
 
 /// A reconciler for HTTP requests that has not started. See [`IdempotencyLayer::reconciler`].
 #[must_use = "it does nothing until `spawn` is called"]
 pub struct Reconciler<S> {
-    store: Store,
+    scope: Scope,
     keys: onceward::Reconciler,
     routes: S,
     identify: Identify,
@@ -148,18 +150,23 @@ impl<S> Reconciler<S> {
 
     /// Starts it. It logs what fails, and runs until the store is closed, which waits for its requests.
     ///
+    /// # Errors
+    /// [`InvalidInput`](onceward::ErrorKind::InvalidInput) if a reconciler for the same keys is running
+    /// on this store already, or if a webhook's sender is no valid name of a tenant.
+    ///
     /// # Panics
     /// Outside a tokio runtime.
-    pub fn spawn<Out: 'static>(mut self) -> JoinHandle<()>
+    pub fn spawn<Out: 'static>(mut self) -> onceward::Result<JoinHandle<()>>
     where
         S: Service<Request<Body>, Response = Response<Out>, Future: Send> + Clone + Send + 'static,
     {
-        tokio::spawn(async move {
+        let scope = self.scope.register()?;
+        Ok(tokio::spawn(async move {
             loop {
                 match self.keys.next().await {
                     Ok(Work::Finish(claim)) => {
                         let (routes, identify) = (self.routes.clone(), self.identify.clone());
-                        tokio::spawn(send_again(routes, identify, self.store.clone(), claim));
+                        tokio::spawn(send_again(routes, identify, scope.store.clone(), claim));
                     }
                     Ok(Work::GivenUp(record)) => contain(|| {
                         tracing::error!(target: "onceward", ?record, "a request was given up, and needs an operator");
@@ -170,7 +177,7 @@ impl<S> Reconciler<S> {
                     }
                 }
             }
-        })
+        }))
     }
 }
 
