@@ -69,7 +69,10 @@ impl Target {
                 );
                 directory = directory.with_scratch(tempfile::tempfile);
             }
-            internal::open_in(&builder.disk_reserve_bytes(0), &directory, adjust)
+            internal::open_in(&builder, &directory, |config| {
+                adjust(config);
+                config.reserve_bytes = 0;
+            })
         } else {
             internal::open_in(&builder, &files_to_write(location), adjust)
         };

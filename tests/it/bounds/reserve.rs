@@ -60,6 +60,30 @@ fn small_writes_to_a_large_table_are_refused_before_the_reserve_runs_out() {
 }
 
 #[test]
+fn an_admitted_claim_completes_on_a_full_disk_even_if_the_reserve_is_set_to_nothing() {
+    let builder = Store::builder().disk_reserve_bytes(0);
+    let open = |disk: &SimDisk| {
+        internal::open_in(&builder, disk, |config| config.journal_bytes = 128 << 10).unwrap()
+    };
+    for free_kib in (0..800).step_by(40) {
+        let disk = SimDisk::new(0);
+        let store = open(&disk);
+        let tenant = store.tenant("shop").unwrap();
+        let admitted = claimed(claim(&tenant, "admitted"));
+        store.sweep().blocking().unwrap();
+        disk.set_free_bytes(Some(free_kib << 10));
+        let written = write_until_refused(&tenant, 20_000);
+        disk.set_free_bytes(Some(0));
+        admitted.complete([7; 10_000]).blocking().unwrap();
+        store.sweep().blocking().unwrap();
+        for store in [open(&disk.fork()), store] {
+            assert!(replays(&store, written));
+            assert!(result_of(&store.tenant("shop").unwrap(), "admitted").is_some());
+        }
+    }
+}
+
+#[test]
 fn one_transaction_that_the_disk_cannot_pay_for_is_refused_and_runs_once_it_can() {
     let disk = SimDisk::new(0);
     // Cleaning in the background would draw on the reserve, and have the small write refused too.

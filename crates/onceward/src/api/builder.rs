@@ -21,6 +21,8 @@ use crate::state::store::{Settings, StoreState};
 use crate::tables::cancelled::outlast_cancelled_jobs;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+/// With less, a full disk could refuse even the small result of an admitted claim.
+const RESERVE_BYTES_MIN: u64 = 256 << 10;
 
 /// When an embedded store answers a write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -273,9 +275,9 @@ impl Builder {
 
     /// Disk space set aside so that open claims can complete when the disk is full. A quarter of
     /// it is kept for their results. The default is 16 MiB at the default limits. It grows for as long
-    /// as large writes wait for their checkpoint. With less than 256 KiB, a full disk can stop the store.
+    /// as large writes wait for their checkpoint. Less than 256 KiB counts as 256 KiB.
     pub fn disk_reserve_bytes(self, bytes: u64) -> Self {
-        Self { reserve_bytes: Some(bytes), ..self }
+        Self { reserve_bytes: Some(bytes.max(RESERVE_BYTES_MIN)), ..self }
     }
 
     /// Whether expired records are freed in the background, as they are by default. Keys expire
