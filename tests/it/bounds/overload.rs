@@ -100,6 +100,25 @@ fn atomic_calls_that_give_up_on_a_frozen_disk_hold_no_memory_and_health_says_why
 }
 
 #[test]
+fn retries_that_give_up_on_a_frozen_disk_are_refused_at_a_bound() {
+    let (store, gate) = with_gate();
+    let tenant = store.tenant("shop").unwrap();
+    let owner = claimed(claim(&tenant, "key"));
+    let frozen = gate.write();
+    let mut completion = owner.complete("done").into_future();
+    assert!(poll_once(&mut completion).is_pending());
+    eventually(|| store.health().blocking().is_err());
+    let retry = || poll_once(&mut tenant.claim("key", fingerprint()).into_future());
+    let taken = (0..40_000).take_while(|_| retry().is_pending()).count();
+    let refusal = retry().map(|answer| answer.err().map(|error| error.kind()));
+    drop(frozen);
+    assert!((16_000..17_000).contains(&taken), "{taken}");
+    assert_eq!(refusal, Some(ErrorKind::Unavailable).into());
+    internal::block_on(completion).unwrap();
+    assert!(matches!(claim(&tenant, "key"), Ok(Outcome::Completed(_))));
+}
+
+#[test]
 fn recovery_points_that_wait_for_a_frozen_disk_are_refused_at_a_bound() {
     let (store, gate) = with_gate();
     let (owner, point) = (claimed(claim(&store.tenant("shop").unwrap(), "key")), vec![7; 1 << 20]);
