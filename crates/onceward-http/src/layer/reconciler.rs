@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, Request, Response, request};
-use onceward::{Claim, Store, Work, internal};
+use onceward::{Claim, Record, Store, Work, internal};
 use onceward_core::callback::contain;
 use tokio::task::JoinHandle;
 use tower_service::Service;
@@ -95,15 +95,18 @@ impl IdempotencyLayer {
     /// ```
     pub fn reconciler<S>(&self, routes: S) -> Reconciler<S> {
         let (store, is_webhook) = (self.0.store.clone(), self.0.protocol == Protocol::Webhook);
-        let sender = self.0.sender.as_ref().and_then(|sender| store.tenant(sender).ok());
-        let keys = sender.map_or_else(|| store.reconciler(), |sender| sender.reconciler());
-        let keys =
-            self.0.lease.into_iter().fold(keys, onceward::Reconciler::lease).only(move |it| {
-                it.request()
-                    .and_then(KeptRequest::decode)
-                    .is_some_and(|it| it.is_webhook == is_webhook)
-            });
-        let keys = internal::count_claims_only_for(keys, COUNTED_TIME_MAX);
+        let keys = match &self.0.sender {
+            Some(sender) => store.tenant(sender).map(|sender| sender.reconciler()),
+            None => Ok(store.reconciler()),
+        };
+        let is_kept = move |record: &Record| {
+            let request = record.request().and_then(KeptRequest::decode);
+            request.is_some_and(|it| it.is_webhook == is_webhook)
+        };
+        let keys = keys.map(|keys| {
+            let keys = self.0.lease.into_iter().fold(keys, onceward::Reconciler::lease);
+            internal::count_claims_only_for(keys.only(is_kept), COUNTED_TIME_MAX)
+        });
         let scope = Scope { store, sender: self.0.sender.clone() };
         Reconciler { scope, keys, routes, identify: Arc::new(|_, _| {}) }
     }
@@ -113,7 +116,8 @@ impl IdempotencyLayer {
 #[must_use = "it does nothing until `spawn` is called"]
 pub struct Reconciler<S> {
     scope: Scope,
-    keys: onceward::Reconciler,
+    /// An error, which `spawn` returns, if a webhook's sender is no valid name of a tenant.
+    keys: onceward::Result<onceward::Reconciler>,
     routes: S,
     identify: Identify,
 }
@@ -129,23 +133,23 @@ impl<S> Reconciler<S> {
 
     /// See [`onceward::Reconciler::max_attempts`].
     pub fn max_attempts(self, attempts: u32) -> Self {
-        Self { keys: self.keys.max_attempts(attempts), ..self }
+        Self { keys: self.keys.map(|keys| keys.max_attempts(attempts)), ..self }
     }
 
     /// See [`onceward::Reconciler::backoff`].
     pub fn backoff(self, first: Duration, longest: Duration) -> Self {
-        Self { keys: self.keys.backoff(first, longest), ..self }
+        Self { keys: self.keys.map(|keys| keys.backoff(first, longest)), ..self }
     }
 
     /// See [`onceward::Reconciler::interval`].
     pub fn interval(self, interval: Duration) -> Self {
-        Self { keys: self.keys.interval(interval), ..self }
+        Self { keys: self.keys.map(|keys| keys.interval(interval)), ..self }
     }
 
     /// See [`onceward::Reconciler::concurrency`]. A request that has run for five minutes no longer
     /// counts, so that handlers which hang do not keep it from other keys.
     pub fn concurrency(self, requests: usize) -> Self {
-        Self { keys: self.keys.concurrency(requests), ..self }
+        Self { keys: self.keys.map(|keys| keys.concurrency(requests)), ..self }
     }
 
     /// Starts it. It logs what fails, and runs until the store is closed, which waits for its requests.
@@ -156,14 +160,15 @@ impl<S> Reconciler<S> {
     ///
     /// # Panics
     /// Outside a tokio runtime.
-    pub fn spawn<Out: 'static>(mut self) -> onceward::Result<JoinHandle<()>>
+    pub fn spawn<Out: 'static>(self) -> onceward::Result<JoinHandle<()>>
     where
         S: Service<Request<Body>, Response = Response<Out>, Future: Send> + Clone + Send + 'static,
     {
+        let mut keys = self.keys?;
         let scope = self.scope.register()?;
         Ok(tokio::spawn(async move {
             loop {
-                match self.keys.next().await {
+                match keys.next().await {
                     Ok(Work::Finish(claim)) => {
                         let (routes, identify) = (self.routes.clone(), self.identify.clone());
                         tokio::spawn(send_again(routes, identify, scope.store.clone(), claim));

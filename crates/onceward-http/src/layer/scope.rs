@@ -8,18 +8,15 @@ use parking_lot::Mutex;
 static REGISTERED: Mutex<Vec<Weak<Scope>>> = Mutex::new(Vec::new());
 
 /// The kept requests of one webhook's sender or, without one, those of the store's other layers.
-pub(crate) struct Scope {
-    pub(crate) store: Store,
-    pub(crate) sender: Option<String>,
+pub(super) struct Scope {
+    pub(super) store: Store,
+    pub(super) sender: Option<String>,
 }
 
 impl Scope {
     /// Reserves the keys until the result is dropped. A second reconciler would send them to routes
     /// that do not know them, and so use up their attempts.
-    pub(crate) fn register(self) -> Result<Arc<Self>> {
-        if let Some(sender) = &self.sender {
-            self.store.tenant(sender)?;
-        }
+    pub(super) fn register(self) -> Result<Arc<Self>> {
         let mut registered = REGISTERED.lock();
         registered.retain(|it| it.strong_count() > 0);
         let is_same = |other: Arc<Self>| {
