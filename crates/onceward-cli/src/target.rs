@@ -60,6 +60,9 @@ impl Target {
         let only_reads = matches!(access, Access::Read | Access::Verify);
         let adjust = |config: &mut onceward_engine::Config| {
             (config.opening, config.cleans) = (opening, !only_reads);
+            if only_reads {
+                config.reserve_bytes = 0;
+            }
         };
         let opened = if only_reads {
             let mut directory = MemoryDirectory::over(OsDirectory::read_only(&location.store));
@@ -69,10 +72,7 @@ impl Target {
                 );
                 directory = directory.with_scratch(tempfile::tempfile);
             }
-            internal::open_in(&builder, &directory, |config| {
-                adjust(config);
-                config.reserve_bytes = 0;
-            })
+            internal::open_in(&builder, &directory, adjust)
         } else {
             internal::open_in(&builder, &files_to_write(location), adjust)
         };
