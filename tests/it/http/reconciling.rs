@@ -61,6 +61,8 @@ async fn the_same_handler_finishes_a_request_under_the_same_rules_and_without_it
         let log = seen.clone();
         let handler = async move |Extension(attempt): Extension<Attempt>, request: Request| {
             assert!(attempt.number() > 1, "the first attempt is cut short");
+            // Without a wait, its 418 could be the router's.
+            tokio::task::yield_now().await;
             let (parts, body) = request.into_parts();
             let mut names = Vec::from_iter(parts.headers.keys().map(HeaderName::as_str));
             names.sort_unstable();
@@ -112,7 +114,11 @@ async fn the_same_handler_finishes_a_request_under_the_same_rules_and_without_it
 
 #[tokio::test]
 async fn routes_that_refuse_a_kept_request_end_no_doubt_and_a_retry_hears_when_it_is_given_up() {
-    let wrong_routes: [fn(IdempotencyLayer) -> Router; 4] = [
+    let wrong_routes: [fn(IdempotencyLayer) -> Router; 6] = [
+        |layer| Router::new().route("/", axum::routing::get(async || "no POST")).layer(layer),
+        |layer| {
+            Router::new().fallback(async || axum::response::Redirect::to("/login")).layer(layer)
+        },
         |_| Router::new().fallback(async || "a page without the layer"),
         |layer| Router::new().layer(layer),
         |layer| Router::new().fallback(async || StatusCode::FORBIDDEN).layer(layer),
@@ -139,6 +145,45 @@ async fn routes_that_refuse_a_kept_request_end_no_doubt_and_a_retry_hears_when_i
         store.resolve(&given_up, Resolution::Retry).await.unwrap();
         assert!(once(&store, "alice", "key", Record::is_given_up).await.attempt() == 5);
     }
+}
+
+#[tokio::test]
+async fn a_missing_route_ends_no_doubt_about_a_key_with_a_step_or_a_recovery_point() {
+    let store = Store::in_memory().unwrap();
+    let layer = layer_on(&store).keep_requests().classify(|parts| {
+        if parts.status.is_server_error() { Disposition::Infer } else { Disposition::Complete }
+    });
+    let handler = async |Extension(it): Extension<Attempt>| {
+        match it.key() {
+            b"step" => it.step("charge", async |_| Ok(())).await.unwrap(),
+            _ => it.save_progress("charged").await.unwrap(),
+        }
+        StatusCode::BAD_GATEWAY
+    };
+    let routes = Router::new().route("/", on_post(handler)).layer(layer.clone());
+    let client = listen(Version::HTTP_11, routes).await;
+    reconcile(&layer, Router::new().layer(layer.clone())).max_attempts(2).spawn().unwrap();
+    for key in ["step", "recovery-point"] {
+        assert_eq!(client.send(post("/", key), "").await.status, 502);
+        let record = once(&store, "alice", key, |it| it.is_given_up() || is_finished(it)).await;
+        assert_eq!(record.status(), Status::Abandoned, "{key}");
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_that_follows_from_the_replayed_steps_is_stored() {
+    let store = Store::in_memory().unwrap();
+    let layer = layer_on(&store).keep_requests();
+    let handler = async |Extension(it): Extension<Attempt>| {
+        it.step("look up the card", async |_| Ok(())).await.unwrap();
+        if it.number() == 1 { StatusCode::BAD_GATEWAY } else { StatusCode::NOT_FOUND }
+    };
+    let routes = Router::new().route("/", on_post(handler)).layer(layer.clone());
+    let client = listen(Version::HTTP_11, routes.clone()).await;
+    assert_eq!(client.send(post("/", "key"), "").await.status, 502);
+    reconcile(&layer, routes).spawn().unwrap();
+    let record = once(&store, "alice", "key", |it| it.is_given_up() || is_finished(it)).await;
+    assert_eq!((record.status(), record.attempt()), (Status::Failed, 2));
 }
 
 #[tokio::test]

@@ -261,14 +261,14 @@ fn conclude(
     };
     let has_open_step = internal::has_open_step(claim);
     let is_handlers_choice = parts.extensions.get::<Disposition>().is_some();
-    // Without steps, nothing shows whether the handler was reached. A router or an extractor may have
+    // Only a wait or a step shows that the handler was reached. A router or an extractor may have
     // refused the request for a route or a header that it lacks now, and that ends no doubt.
-    let may_be_the_routers = matches!(parts.status.as_u16(), 400 | 403 | 404 | 406 | 422);
+    let is_success = parts.status.is_success() && report == Report::Success;
     if occasion == Occasion::Reconciler
-        && may_be_the_routers
+        && !is_success
         && !is_handlers_choice
         && !observed.has_waited
-        && !internal::has_earlier_progress(claim)
+        && !internal::has_replayed_steps(claim)
     {
         return Conclusion::InDoubt;
     }

@@ -141,9 +141,9 @@ pub fn count_claims_only_for(mut reconciler: Reconciler, time: Duration) -> Reco
     reconciler
 }
 
-/// Whether an earlier attempt at the claim's key has left a recovery point or a step.
-pub fn has_earlier_progress(claim: &Claim) -> bool {
-    claim.ownership().claimed.progress().is_some()
+/// Whether the claim's key has steps, and its handler has gone through all that earlier attempts made.
+pub fn has_replayed_steps(claim: &Claim) -> bool {
+    claim.ownership().has_replayed_steps()
 }
 
 /// Whether a step of the claim's key has begun whose outcome is unknown.

@@ -241,6 +241,10 @@ impl Ownership {
         has_steps && self.steps().read(|it| it.has_open_step() || follows_doubt && it.is_behind())
     }
 
+    pub(crate) fn has_replayed_steps(&self) -> bool {
+        self.steps().read(|it| !it.history.steps.is_empty() && !it.is_behind())
+    }
+
     /// The steps share the limit on results with the request and the caller's own recovery point.
     pub(crate) fn room_for_steps(&self) -> usize {
         let state = self.state.lock();
