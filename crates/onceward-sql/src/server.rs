@@ -1,45 +1,22 @@
 //! The calls of [`Server`], on PostgreSQL.
 
 use onceward_core::{
-    Blob, Cursor, Error, ErrorKind, Expect, Page, Record, RecordId, Scan, Seen, Swap, Swapped,
-    TenantName, Timestamp,
+    Cursor, Error, ErrorKind, Expect, Page, RecordId, Scan, Seen, Swap, Swapped, TenantName,
+    Timestamp,
 };
-use onceward_remote::{
-    Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried, read_record,
-};
+use onceward_remote::{Condition, Fault, Lane, Prospect, Server, Tallied, Tally, Tried};
 
 use crate::batch;
 use crate::client::Postgres;
-use crate::driver::{Row, Statement, Value};
+use crate::driver::{Statement, Value};
 use crate::fitness::{Purpose, SYNCS, refuse_if_exposed};
 use crate::limiter::{Share, no_row};
+use crate::rows::{bounds, id_in, record_in};
 use crate::standbys::PRIMARY_IF_REPLICATED;
 use crate::statements::{self, Statements, TALLY_ROWS};
 
 /// Enough to fill batches, and few enough to be served in time if each needs its own statement.
 const CLAIMS_PER_CONNECTION: usize = 8;
-
-fn id_in(row: &Row, index: usize) -> Tried<RecordId> {
-    Ok(Blob::from(row.bytes(index)?).try_into()?)
-}
-
-/// For a row that starts with the time, `written_at` and the record.
-fn record_in(row: &Row, id: &RecordId) -> Tried<Option<Record>> {
-    let Some(body) = row.optional_bytes(2)? else { return Ok(None) };
-    Ok(Some(read_record(id, row.time(1)?, body)?))
-}
-
-/// The ids that a page lies strictly between.
-fn bounds(tenant: Option<&TenantName>, after: Option<&Cursor>) -> [Value; 2] {
-    let prefix = tenant.map_or(&[][..], TenantName::prefix);
-    let mut end = prefix.to_vec();
-    match end.last_mut() {
-        // UTF-8 has no byte 0xff, and no tenant's length starts with one.
-        Some(last) => *last += 1,
-        None => end.push(0xff),
-    }
-    [after.map_or(prefix, |cursor| prefix.max(&cursor.0)).to_vec(), end].map(Value::Bytes)
-}
 
 impl Postgres {
     /// Also returns why the server gets no new claims, if so.
@@ -168,34 +145,11 @@ impl Server for Postgres {
     }
 
     async fn scan(&self, scan: &Scan) -> Tried<Page> {
-        let [start, end] = bounds(scan.tenant.as_ref(), scan.after.as_ref());
-        let next_page =
-            Statement::new(&self.sql().scan, [start, end, Value::Bool(scan.unfinished_only)]);
-        let rows = self.read_rows(Share::All, next_page).await?;
-        let mut page = Page {
-            records: Vec::new(),
-            now: Timestamp::default(),
-            next: None,
-            unreadable: Vec::new(),
-        };
-        for row in &rows {
-            match id_in(row, 3).and_then(|id| record_in(row, &id)) {
-                Ok(record) => page.records.extend(record),
-                Err(fault) => page.unreadable.push(fault.into_unreadable()?),
-            }
-        }
-        if let Some(last) = rows.last() {
-            page.now = last.time(0)?;
-            let read = last.number(4)? as usize;
-            if read == Scan::PAGE_RECORDS || rows.len() < read {
-                page.next = Some(Cursor(last.bytes(3)?.into()));
-            }
-        }
-        Ok(page)
+        self.read_page(scan).await
     }
 
     async fn tally(&self, tenant: Option<&TenantName>, after: Option<&Cursor>) -> Tried<Tally> {
-        let next_page = Statement::new(&self.sql().tally, bounds(tenant, after));
+        let next_page = Statement::new(&self.sql().tally, bounds(tenant, after.map(|it| &*it.0)));
         let rows = self.limiter.query(Share::All, next_page).await?;
         let mut tally = Tally { records: Vec::new(), now: Timestamp::default(), next: None };
         for row in &rows {

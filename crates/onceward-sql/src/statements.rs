@@ -149,11 +149,12 @@ impl Statements {
             complete_many: sql!("{update_many} WHERE {owners_hold_them} RETURNING {NOW}, token, {primary}"),
             update_unlocked_many: sql!("{update_many} WHERE {unlocked_rows} RETURNING {NOW}, token, {primary}"),
             scan: sql!(
-                "SELECT {NOW}, written_at, CASE WHEN wanted THEN record END, id, read, {primary} FROM (
+                "SELECT {NOW}, written_at, CASE WHEN wanted THEN record END, id, read,
+                     txid_snapshot_xmax(txid_current_snapshot()), writer::text::bigint, {primary} FROM (
                      SELECT *, count(*) OVER () AS read,
                          sum(bytes * wanted::int) OVER (ORDER BY id) - bytes * wanted::int AS before
                      FROM (
-                         SELECT id, written_at, record, bytes,
+                         SELECT id, written_at, record, bytes, xmin AS writer,
                              expires_at > {NOW} AND (unfinished OR NOT $3) AS wanted
                          {next_rows} LIMIT {page_rows}
                      ) page

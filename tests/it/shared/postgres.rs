@@ -1,12 +1,15 @@
 //! What only PostgreSQL has.
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
+use std::time::SystemTime;
 
-use onceward::{Claim, ErrorKind};
+use onceward::internal::Snapshot;
+use onceward::{Claim, ErrorKind, Record};
 use onceward_postgres::tokio_postgres::types::FromSqlOwned;
 use onceward_postgres::tokio_postgres::{self, Client, NoTls};
-use onceward_testkit::claimed;
 use onceward_testkit::conformance::records::essence;
+use onceward_testkit::{claimed, fingerprint};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 
 use super::*;
@@ -262,6 +265,42 @@ fn replicas_that_sweep_together_free_each_record_once() {
         sweeps.map(|sweep| sweep.join().unwrap())
     });
     assert_eq!(swept.iter().sum::<u64>(), 3500);
+}
+
+#[test]
+#[ignore = "needs servers"]
+fn an_export_that_is_slower_than_the_writers_ends_with_each_old_key_once() {
+    let store = Server::Postgres.open(&namespace(), Store::builder());
+    let tenant = store.tenant("shop").unwrap();
+    let mut ascending_keys = (0u64..).map(u64::to_be_bytes);
+    let mut write = |count, result| {
+        let items = ascending_keys.by_ref().take(count).map(|key| (key, fingerprint()));
+        let outcomes = tenant.claim_many(items).blocking().unwrap();
+        let results = outcomes.into_iter().map(|outcome| (claimed(outcome), result));
+        tenant.complete_many(results).blocking().unwrap().into_iter().for_each(Result::unwrap);
+    };
+    write(1500, "old");
+    // These two sort after the first page. One ends during the export, and one is from a fast clock.
+    let mut open = Some(claimed(claim(&tenant, "open")));
+    let expires_at = SystemTime::now() + HOUR;
+    let mut ahead = Snapshot::from(Record::completed("shop", "ahead", "old", expires_at).unwrap());
+    ahead.0.created_at = Some(expires_at.into());
+    store.import([ahead.into()]).blocking().unwrap();
+
+    let (mut old_keys, mut after) = (BTreeSet::new(), None);
+    for _ in 0..8 {
+        let page = store.export(after).blocking().unwrap();
+        for record in page.records.iter().filter(|record| record.result() == Some(b"old")) {
+            assert!(old_keys.insert(record.key().to_vec()));
+        }
+        let Some(next) = page.next else { return assert_eq!(old_keys.len(), 1502) };
+        after = Some(next);
+        write(2 * page.records.len(), "new");
+        if let Some(claim) = open.take() {
+            claim.complete("old").blocking().unwrap();
+        }
+    }
+    panic!("the export did not end");
 }
 
 #[test]
