@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use onceward::internal::{Snapshot, StoredRow};
 use onceward_core::{
-    Blob, Downstream, DownstreamScope, Extras, KeyId, Record, ResultForm, RowValue, Span, State,
-    StoredFingerprint, TenantName, Timestamp, Token, TokenMint, Unfinished, Version, random_u64,
-    rules,
+    Blob, Downstream, DownstreamScope, Extras, KeyId, Reconciled, Record, ResultForm, RowValue,
+    Span, State, StoredFingerprint, TenantName, Timestamp, Token, TokenMint, Unfinished, Version,
+    random_u64, rules,
 };
 use onceward_engine::TableRow;
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -116,6 +116,11 @@ pub(crate) struct Line {
     /// not say, so without it that is assumed.
     fingerprint_of_format_1: Option<bool>,
     attempt: Option<std::num::NonZeroU32>,
+    /// Without it, every attempt after the first counts as a reconciler's, as it did in format 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reconciler_attempts: Option<u32>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    given_up: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     form: Option<Form>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -284,6 +289,8 @@ impl Line {
             status: Status::of(&snapshot).name().into(),
             fingerprint: Some(record.fingerprint.to_string()),
             attempt: record.attempt.try_into().ok(),
+            reconciler_attempts: work.map(|_| record.reconciled().attempts),
+            given_up: record.reconciled().is_given_up,
             result,
             result_base64,
             progress,
@@ -379,6 +386,10 @@ impl Line {
             encrypted_details: join("encrypted_details", None, self.encrypted_details_base64)?,
             ..Extras::default()
         };
+        if record.unfinished().is_some() {
+            let attempts = self.reconciler_attempts.unwrap_or(record.attempt - 1);
+            extras.reconciled = Reconciled { attempts, is_given_up: self.given_up };
+        }
         extras.set_label(self.label.unwrap_or_default());
         let has_details = extras.encrypted_details.is_some();
         let are_details_in_order = (fingerprint == StoredFingerprint::Encrypted) == has_details

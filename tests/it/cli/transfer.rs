@@ -1,4 +1,8 @@
+use std::time::Duration;
+
+use onceward::Work;
 use onceward_testkit::conformance::records::{all_pages, essence};
+use onceward_testkit::recovered;
 
 use super::*;
 
@@ -186,4 +190,36 @@ fn an_export_carries_all_that_decides_a_retry() {
         let finished = tenant.get("in doubt").blocking().unwrap().unwrap();
         assert_eq!(finished.expires_at(), Some(finished.status_since() + 72 * HOUR));
     }
+}
+
+/// By now the gateway may have forgotten the key, so another attempt could charge again.
+#[test]
+fn an_import_gives_a_reconciler_no_new_attempts() {
+    let root = scratch();
+    let [from, file, to] = ["from", "file", "to"].map(|name| root.path().join(name));
+    let shop = |path| Store::open(path).unwrap().tenant("shop").unwrap();
+    let next = |tenant: &onceward::Tenant, key: &'static str, attempts_max| {
+        let reconciler = tenant.reconciler().only(move |it| it.key() == key.as_bytes());
+        let reconciler = reconciler.backoff(Duration::ZERO, Duration::ZERO);
+        reconciler.max_attempts(attempts_max).next_blocking().unwrap()
+    };
+    let tenant = shop(&from);
+    for key in ["given up", "reconciled", "retried"] {
+        drop(claimed(claim(&tenant, key)));
+    }
+    assert!(matches!(next(&tenant, "given up", 1), Work::GivenUp(_)));
+    assert!(matches!(next(&tenant, "reconciled", 2), Work::Finish(_)));
+    drop(recovered(claim(&tenant, "retried")));
+    drop(tenant);
+    tool([&"export", &from, &file, &"--json"]).json();
+    let of_format_2 = r#"{"tenant":"shop","key":"older","status":"abandoned","attempt":2}"#;
+    std::fs::write(&file, std::fs::read_to_string(&file).unwrap() + of_format_2).unwrap();
+    tool([&"import", &to, &file, &"--json"]).json();
+
+    let tenant = shop(&to);
+    assert!(tenant.get("given up").blocking().unwrap().unwrap().is_given_up());
+    for key in ["reconciled", "older"] {
+        assert!(matches!(next(&tenant, key, 2), Work::GivenUp(_)), "{key}");
+    }
+    assert!(matches!(next(&tenant, "retried", 2), Work::Finish(_)));
 }
