@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     BackendStats, Blob, Error, ErrorKind, Quota, Record, RecordId, Result, Span, Submitted,
-    TableBackend, TenantName, Timestamp, Usage, Version, Wait,
+    TableBackend, TenantName, Timestamp, Usage, Version, Wait, codec,
 };
 
 /// A future that owns all it needs.
@@ -271,6 +271,19 @@ pub struct Seen {
 /// Where a scan goes on. Only the backend that made it can read it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor(pub Blob);
+
+impl Cursor {
+    /// Holds a backend's own position.
+    pub fn encode(position: &impl Serialize) -> Self {
+        Self(codec::encode(position).as_slice().into())
+    }
+
+    /// The position that it was made from.
+    pub fn decode<'a, T: Deserialize<'a>>(&'a self) -> Result<T> {
+        codec::decode(&self.0)
+            .map_err(|_| Error::new(ErrorKind::InvalidInput, "the cursor is another store's"))
+    }
+}
 
 /// Asks for a page of records.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::try_join_all;
-use onceward_core::{Blob, Cursor, Error, ErrorKind, RecordId, Scan, TenantName, Timestamp, codec};
+use onceward_core::{Cursor, Error, ErrorKind, RecordId, Scan, TenantName, Timestamp};
 use onceward_remote::{Lane, Tried};
 use redis::{InfoDict, RedisResult, Value, cmd};
 use serde::{Deserialize, Serialize};
@@ -31,7 +31,7 @@ pub(crate) struct Position {
 impl Position {
     pub(crate) fn into_cursor(self) -> Option<Cursor> {
         let is_end = self.nodes.is_empty() && self.left_over.is_empty();
-        (!is_end).then(|| Cursor(Blob::from(&*codec::encode(&self))))
+        (!is_end).then(|| Cursor::encode(&self))
     }
 }
 
@@ -109,7 +109,7 @@ impl Redis {
             Error::new(ErrorKind::Conflict, message)
         };
         let mut position = match after {
-            Some(cursor) => codec::decode::<Position>(&cursor.0).map_err(|_| void())?,
+            Some(cursor) => cursor.decode::<Position>().map_err(|_| void())?,
             None => {
                 let (nodes, layout) = self.layout().await?;
                 Position { layout, nodes, ..Position::default() }

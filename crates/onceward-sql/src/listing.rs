@@ -3,7 +3,7 @@
 //! New keys often sort last, so a listing that is slower than the writers would follow them for ever.
 //! It leaves out the keys that were created after it began, and so passes over them quickly.
 
-use onceward_core::{Cursor, Error, ErrorKind, Page, Record, Scan, Timestamp, codec};
+use onceward_core::{Cursor, Page, Record, Scan, Timestamp};
 use onceward_remote::Tried;
 
 use crate::client::Postgres;
@@ -28,13 +28,12 @@ impl Start {
     }
 
     fn cursor_after(self, id: &[u8]) -> Cursor {
-        Cursor(codec::encode(&(self.time, self.transaction, id)).as_slice().into())
+        Cursor::encode(&(self.time, self.transaction, id))
     }
 
     /// Also returns the id that the next page follows.
     fn of_cursor(cursor: &Cursor) -> Tried<(Self, &[u8])> {
-        let foreign = |_| Error::new(ErrorKind::InvalidInput, "the cursor is another store's");
-        let (time, transaction, id) = codec::decode(&cursor.0).map_err(foreign)?;
+        let (time, transaction, id) = cursor.decode()?;
         Ok((Self { time, transaction }, id))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::ops::{Bound, ControlFlow};
 
-use onceward_core::{Cursor, Error, ErrorKind, Page, Record, Result, Scan, codec};
+use onceward_core::{Cursor, Page, Record, Result, Scan};
 use serde::{Deserialize, Serialize};
 
 use super::verify::read_records;
@@ -25,10 +25,9 @@ enum Position {
 
 pub(crate) fn scan(store: &OpenStore, scan: &Scan) -> Result<Page> {
     let OpenStore { keyspace, upkeep, opening, .. } = store;
-    let cursor = scan.after.as_ref().map(|cursor| codec::decode::<(u64, Position)>(&cursor.0));
-    let foreign = |_| Error::new(ErrorKind::InvalidInput, "the cursor is another store's");
+    let cursor = scan.after.as_ref().map(Cursor::decode::<(u64, Position)>).transpose()?;
     // Positions mean nothing to another opening, which lists everything again.
-    let cursor = cursor.transpose().map_err(foreign)?.filter(|(made_by, _)| made_by == opening);
+    let cursor = cursor.filter(|(made_by, _)| made_by == opening);
     let mut next = Some(cursor.map_or(Position::Claims(0), |(_, position)| position));
     let (now, mut records, mut bytes) = (keyspace.clock.now(), Vec::new(), 0);
     let mut unreadable = Vec::new();
@@ -73,7 +72,7 @@ pub(crate) fn scan(store: &OpenStore, scan: &Scan) -> Result<Page> {
     }
     // The page shows recent writes, by a record or by the absence of one.
     keyspace.journal.drain()?;
-    let next = next.map(|position| Cursor(codec::encode(&(opening, position)).as_slice().into()));
+    let next = next.map(|position| Cursor::encode(&(opening, position)));
     Ok(Page { records, now, next, unreadable })
 }
 
