@@ -14,6 +14,8 @@ pub enum Network {
     LosesOneReply,
     /// Carries nothing, and closes nothing.
     Swallows,
+    /// Works until a request holds this text, and swallows from that request on.
+    SwallowsFrom(&'static str),
 }
 
 pub struct Proxy {
@@ -67,6 +69,11 @@ fn carry(mut from: TcpStream, mut to: TcpStream, is_reply: bool, network: &Mutex
         let state = *network.lock();
         match state {
             Network::Swallows => {}
+            Network::SwallowsFrom(text)
+                if String::from_utf8_lossy(&buffer[..length]).contains(text) =>
+            {
+                *network.lock() = Network::Swallows;
+            }
             Network::LosesOneReply if is_reply => {
                 *network.lock() = Network::Works;
                 break;

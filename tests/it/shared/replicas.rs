@@ -81,8 +81,9 @@ fn a_replica_that_is_cut_off_gets_errors_loses_its_claim_and_carries_on() {
             (behind(&proxy, server, &name), server.open(&name, Store::builder()));
         let other = other.tenant("shop").unwrap();
         let old = claimed(claim(&cut_off, "key"));
-        proxy.set(Network::Swallows);
-        let error = claim(&cut_off, "new").unwrap_err();
+        // A cut before the claim could leave it without a connection, and so never sent.
+        proxy.set(Network::SwallowsFrom("unanswered"));
+        let error = claim(&cut_off, "unanswered").unwrap_err();
         assert_eq!((error.kind(), error.may_have_committed()), (ErrorKind::Unavailable, true));
         assert!(
             error.to_string().contains("is unavailable after 2s: it does not answer"),
@@ -95,7 +96,7 @@ fn a_replica_that_is_cut_off_gets_errors_loses_its_claim_and_carries_on() {
         assert_eq!(old.complete("late").blocking().unwrap_err().kind(), ErrorKind::ClaimLost);
         successor.complete("second").blocking().unwrap();
         assert_eq!(result_of(&cut_off, "key").unwrap(), b"second");
-        complete(&cut_off, "new", "");
+        complete(&cut_off, "unanswered", "");
     }
 }
 
